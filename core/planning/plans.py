@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from yafsdp.planning.host import HostMemory, host_memory
 from yafsdp.planning.machine import GIB, Machine
 from yafsdp.planning.replay import REPLAYED_MICRO_BATCHES, Issue, Step, replay
 from yafsdp.planning.setting import Setting
@@ -86,6 +87,15 @@ class Plan:
     def host_bytes(self) -> int:
         """What each rank offloads."""
         return sum(self._state_bytes) if self._model.offloaded else 0
+
+    @functools.cached_property
+    def host_memory(self) -> HostMemory:
+        return host_memory(self._model, self._reference, self.machine)
+
+    @property
+    def node_host_bytes(self) -> int:
+        """All that a node's ranks keep in host memory, beside what `memory` counts."""
+        return sum(self.host_memory)
 
     @property
     def peak_bytes(self) -> int:

@@ -1,0 +1,76 @@
+"""The host memory of a node: what its ranks offload, and their snapshots for a checkpoint."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from yafsdp.planning.machine import Machine
+from yafsdp.planning.sharding import Sharded
+
+# A checkpoint holds a trained parameter's master and AdamW's two moments, all in fp32.
+_SAVED_TENSORS = 3
+
+
+class HostMemory(NamedTuple):
+    """Bytes of tensors on the node that holds the most. The processes' own memory comes on top."""
+
+    offloaded: int
+    snapshot: int
+    rounding: int  # what torch's allocator adds to the pinned blocks of the two
+
+
+def pinned_bytes(nbytes: int) -> int:
+    """What torch takes for one pinned tensor: the next power of two."""
+    return nbytes and 1 << (nbytes - 1).bit_length()
+
+
+def host_memory(model: Sharded, reference: Sharded | None, machine: Machine) -> HostMemory:
+    """What a node holds from the first checkpoint on."""
+    size, offloaded, rounding = machine.node_size, 0, 0
+    for each in (model, reference):
+        if each and each.offloaded:
+            blocks = list(_offloaded_blocks(each))
+            offloaded += size * (sum(blocks) + each.optimizer_bytes)  # the moments are not pinned
+            rounding += size * (sum(map(pinned_bytes, blocks)) - sum(blocks))
+
+    def fullest_node(pinned: bool) -> int:
+        by_shard = _snapshot_bytes(model, pinned)
+        by_rank = by_shard * (machine.gpus // len(by_shard))
+        return max(sum(by_rank[first : first + size]) for first in range(0, len(by_rank), size))
+
+    snapshot = fullest_node(pinned=False)
+    if model.cuda and not model.offloaded:  # only a copy from a GPU goes to pinned memory
+        rounding += fullest_node(pinned=True) - snapshot
+    return HostMemory(offloaded, snapshot, rounding)
+
+
+def _offloaded_blocks(model: Sharded) -> Iterator[int]:
+    """The bytes of each of a rank's pinned tensors, as the engine's `new_shard` asks for them."""
+    narrow = model.dtype.itemsize
+    for flat in model.flats:
+        numel = flat.layout.shard_numel
+        if flat.trainable:
+            yield from (4 * numel, 4 * numel)  # the master and its gradient
+        if not flat.trainable or narrow < 4:
+            yield narrow * numel  # frozen weights, or the master's copy in the compute dtype
+
+
+def _snapshot_bytes(model: Sharded, pinned: bool) -> list[int]:
+    """For each rank of a shard group. It has a buffer for its rows of each saved tensor.
+
+    Frozen weights have none: they are written from where they lie.
+    """
+    totals, largest = [0] * model.shards.size, [0] * model.shards.size
+    for layout, count in Counter(flat.layout for flat in model.flats if flat.trainable).items():
+        for index, shape in enumerate(layout.shapes):
+            bounds, row = layout.bounds(index), 4 * math.prod(shape[1:])
+            for rank in range(layout.ranks):
+                if nbytes := (bounds[rank + 1] - bounds[rank]) * row:
+                    nbytes = pinned_bytes(nbytes) if pinned else nbytes
+                    totals[rank] += _SAVED_TENSORS * count * nbytes
+                    largest[rank] = max(largest[rank], nbytes)
+    # Each buffer goes to the replica that has the least, so none gets a whole one over its share.
+    replicas = model.replicas.size if model.replicas else 1
+    pairs = zip(totals, largest, strict=True)
+    return [min(total, total // replicas + most) for total, most in pairs]
