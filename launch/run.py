@@ -66,6 +66,8 @@ class Run:
         )
         newest = self.checkpointer.newest()
         self.model, self.reference = wiring.sharded_models(recipe, job.spec, device)
+        # A back end that cannot run should fail before the weights are read.
+        self.model.attention_backend(device, wiring.compute_dtype(recipe, device))
         self.optimizer = wiring.build_optimizer(recipe, self.model)
         self.state = checkpoint.training_state(
             self.model.hf_parameters(),

@@ -5,6 +5,8 @@ import importlib
 import importlib.util
 import inspect
 import itertools
+import logging
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +17,10 @@ from torch import Tensor
 from yafsdp.models.errors import ModelError
 
 ATTENTION_BACKENDS = ("auto", "flash", "torch", "sdpa")
+
+logger = logging.getLogger(__name__)
+# By major compute capability. torch.compile would trace through a functools.cache into the import.
+_flash_functions: dict[int, Callable[..., Any] | None] = {}
 
 
 class Packing:
@@ -65,28 +71,47 @@ def resolve_backend(requested: str, device: torch.device, dtype: torch.dtype, he
             f"that is a multiple of 8 up to 256; this run has {device.type}, {dtype} and "
             f"{head_dim}. Use 'auto'"
         )
-    if requested != "torch" and _flash_function(major):
+    if requested != "torch" and _flash_function(major, required=requested == "flash"):
         return "flash"
-    if requested == "flash":
-        raise ModelError("the installed flash-attn does not support this GPU; use 'auto'")
     return "torch"
 
 
-def _installed(module: str) -> bool:
-    try:
-        return importlib.util.find_spec(module) is not None
-    except ModuleNotFoundError:  # Its parent package is missing.
-        return False
+def _installed(package: str) -> bool:
+    """For a top-level name only: the search for a submodule would run its package's code."""
+    return importlib.util.find_spec(package) is not None
 
 
-@functools.cache
-def _flash_function(major: int) -> Callable[..., Any] | None:
-    """The varlen kernel of the installed flash-attn that best suits this compute capability."""
+def _flash_function(major: int, required: bool) -> Callable[..., Any] | None:
+    """flash-attn's varlen kernel for this compute capability. Warns once of what does not load."""
+    if major in _flash_functions and (_flash_functions[major] is not None or not required):
+        return _flash_functions[major]
+    function, faults = _import_flash(major)
+    broken = f"{'; '.join(faults)}. Install a flash-attn built for torch {torch.__version__}"
+    if function is None and required:
+        if faults:
+            raise ModelError(f"attention 'flash': {broken}, or use 'auto'")
+        raise ModelError("the installed flash-attn does not support this GPU; use 'auto'")
+    if faults and os.environ.get("LOCAL_RANK", "0") == "0":  # a node's ranks share their packages
+        instead = "torch's own kernel" if function is None else function.__module__
+        logger.warning("%s. Until then attention uses %s", broken, instead)
+    _flash_functions[major] = function
+    return function
+
+
+def _import_flash(major: int) -> tuple[Callable[..., Any] | None, list[str]]:
+    """The kernel of the best generation that loads, and why the better ones did not."""
     v2, v3, v4 = "flash_attn.flash_attn_interface", "flash_attn_interface", "flash_attn.cute"
+    faults: dict[str, str] = {}  # by cause, since versions 2 and 4 share a package and its faults
     for module in {9: (v3, v2, v4), 10: (v2, v4)}.get(major, (v2,)):
-        if _installed(module):
-            return importlib.import_module(module).flash_attn_varlen_func
-    return None
+        if not _installed(module.partition(".")[0]):
+            continue
+        try:
+            return importlib.import_module(module).flash_attn_varlen_func, [*faults.values()]
+        except Exception as error:  # a build for another torch can fail in any way
+            if not (isinstance(error, ModuleNotFoundError) and error.name == module):
+                cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
+                faults.setdefault(cause, f"{module} does not load ({cause})")
+    return None, [*faults.values()]
 
 
 def attend(
@@ -161,7 +186,7 @@ def _flash_attn(
     window: int | None,
     softcap: float | None,
 ) -> Tensor:
-    function = _flash_function(torch.cuda.get_device_capability(q.device)[0])
+    function = _flash_function(torch.cuda.get_device_capability(q.device)[0], required=True)
     assert function is not None
     # Versions 2 to 4 agree on these keywords, but not on their order or on "no window".
     options: dict[str, Any] = {} if window is None else {"window_size": (window - 1, 0)}
