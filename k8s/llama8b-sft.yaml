@@ -111,7 +111,7 @@ spec:
         resources:
           requests:
             cpu: 16
-            memory: "128Gi"
+            memory: "147Gi"
           limits:
             nvidia.com/gpu: 8
         terminationMessagePolicy: FallbackToLogsOnError

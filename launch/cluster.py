@@ -15,6 +15,10 @@ CHECKPOINTS = "/checkpoints"
 MAX_NODES = 100_000  # Kubernetes' limit on the pods of an Indexed Job
 REPLICATED_JOB = "node"
 
+# GiB of host memory for each rank: the least that a pod requests, and what is assumed for a rank's
+# process, with its libraries and batches, on top of the planned tensors.
+_LEAST_GIB, _PROCESS_GIB = 16, 4
+
 _LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _SUBDOMAIN = rf"{_LABEL}(\.{_LABEL})*"
 _RESOURCE = rf"(?=[^/]{{1,244}}/){_SUBDOMAIN}/[A-Za-z0-9]([-\w.]{{0,61}}[A-Za-z0-9])?"
@@ -52,6 +56,7 @@ class Cluster:
     cpus: int | None = None
     memory: str | None = None
     env: Mapping[str, str] = field(default_factory=dict)
+    planned_host_bytes: int = 0  # of a node's tensors; 0 where there is no plan
 
     def __post_init__(self) -> None:
         if not 1 <= self.nodes <= MAX_NODES:
@@ -98,6 +103,18 @@ class Cluster:
     @property
     def ranks_per_node(self) -> int:
         return self.gpus_per_node or 1
+
+    @property
+    def memory_request(self) -> str:
+        """What a pod requests, as a Kubernetes quantity."""
+        planned = -(-self.planned_host_bytes // 2**30) + _PROCESS_GIB * self.ranks_per_node
+        return self.memory or f"{max(planned, _LEAST_GIB * self.ranks_per_node)}Gi"
+
+    @property
+    def memory_request_bytes(self) -> int:
+        text = self.memory_request
+        number, base = text.rstrip("MGTi"), 1024 if text.endswith("i") else 1000
+        return int(float(number) * base ** (2 + "MGT".index(text[len(number)])))
 
 
 def _check(option: str, value: str, pattern: str, longest: int, rule: str) -> None:

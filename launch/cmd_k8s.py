@@ -5,7 +5,7 @@ import importlib.metadata
 import os
 import sys
 from collections.abc import Iterator
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -14,6 +14,9 @@ from yafsdp.launch.cluster import Cluster, Program, default_name, path_warnings,
 from yafsdp.launch.config import Recipe, load_recipe
 from yafsdp.launch.errors import UsageError
 from yafsdp.launch.manifest import render
+
+if TYPE_CHECKING:
+    from yafsdp.planning import Plan
 
 
 def command(
@@ -39,7 +42,9 @@ def command(
     queue: Annotated[str | None, Option(help="Submit through this Kueue queue.")] = None,
     jobset: Annotated[bool, Option("--jobset", help="Render a JobSet, not a Job.")] = False,
     cpus: Annotated[int | None, Option(help="Cores a pod requests. Default: 2 a GPU.")] = None,
-    memory: Annotated[str | None, Option(help="Memory it requests. Default: 16Gi a GPU.")] = None,
+    memory: Annotated[
+        str | None, Option(help="Memory it requests. Default: the plan's, and 16Gi a GPU or more.")
+    ] = None,
     env: Annotated[list[str] | None, Option(help="NAME=VALUE for the pods; repeatable.")] = None,
     run: Annotated[Program, Option(help="What the pods run.")] = Program.TRAIN,
 ) -> None:
@@ -64,7 +69,10 @@ def command(
         env=dict(map(_variable, env or [])),
     )
     placed = place_on_volumes(loaded)
-    warnings = [*_check(placed, cluster, gpu), *path_warnings(placed, cluster)]
+    plan = _check(placed, cluster, gpu)
+    if plan and run in (Program.TRAIN, Program.COMPARE):
+        cluster = dataclasses.replace(cluster, planned_host_bytes=plan.node_host_bytes)
+    warnings = [*_warnings(placed, cluster, plan), *path_warnings(placed, cluster)]
     if run is Program.PREPARE:
         cluster = dataclasses.replace(cluster, nodes=1, gpus_per_node=0, rdma=None)
     sys.stdout.write(render(placed, cluster))
@@ -79,12 +87,15 @@ def _variable(assignment: str) -> tuple[str, str]:
     return name, value
 
 
-def _check(recipe: Recipe, cluster: Cluster, gpu: str) -> Iterator[str]:
-    """Raises what the pods would raise, as far as that is known here, and yields warnings."""
-    from yafsdp.launch import plans, specs
-    from yafsdp.training.tracking import without_password
+def _check(recipe: Recipe, cluster: Cluster, gpu: str) -> "Plan | None":
+    """Raises what the pods would raise, as far as that is known here.
 
-    plans.find_gpu(gpu)
+    Returns the plan, if the pods have GPUs and the model's shape is known.
+    """
+    from yafsdp.launch import plans, specs
+    from yafsdp.planning import Machine
+
+    entry = plans.find_gpu(gpu)
     ranks = cluster.nodes * cluster.ranks_per_node
     recipe.check_ranks(ranks)
     if not recipe.data.path and cluster.program in (Program.TRAIN, Program.PREPARE):
@@ -93,10 +104,25 @@ def _check(recipe: Recipe, cluster: Cluster, gpu: str) -> Iterator[str]:
     is_here = recipe.model.path and os.path.isdir(recipe.model.path)
     if spec := specs.model_spec(recipe) if is_here else plans.known_shape(recipe):
         specs.check_model(recipe, spec)
-        if cluster.gpus_per_node and (
-            shortfall := plans.fit_warning(recipe, gpu, ranks, cluster.gpus_per_node, spec)
-        ):
-            yield shortfall
+        if cluster.gpus_per_node:
+            return plans.make_plan(recipe, spec, Machine(entry, ranks, cluster.gpus_per_node))
+    return None
+
+
+def _warnings(recipe: Recipe, cluster: Cluster, plan: "Plan | None") -> Iterator[str]:
+    from yafsdp.launch import plans
+    from yafsdp.training.tracking import without_password
+
+    if plan and (shortfall := plans.gpu_shortfall(plan)):
+        yield shortfall
+    if cluster.program is Program.TRAIN and cluster.gpus_per_node:
+        if plan and (shortfall := plans.host_shortfall(plan, cluster.memory_request_bytes)):
+            yield f"--memory: {shortfall}"
+        if not plan and recipe.sharding.offload and not cluster.memory:
+            yield (
+                f"--memory: model.path cannot be read here, so the pods' {cluster.memory_request} "
+                "do not count sharding.offload; `yafsdp plan` on its config.json gives the size"
+            )
     if (uri := recipe.tracking.uri) and without_password(uri) != uri:
         yield (
             "tracking.uri: its password will stand in a ConfigMap; leave the key out, and put "

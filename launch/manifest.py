@@ -289,7 +289,7 @@ def _environment(cluster: Cluster) -> list[Object]:
 def _resources(cluster: Cluster) -> Object:
     requests = {
         "cpu": cluster.cpus or 2 * cluster.ranks_per_node,
-        "memory": cluster.memory or f"{16 * cluster.ranks_per_node}Gi",
+        "memory": cluster.memory_request,
     }
     limits = {_GPU: cluster.gpus_per_node} if cluster.gpus_per_node else {}
     if cluster.rdma:

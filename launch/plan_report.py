@@ -18,6 +18,11 @@ _PARTS = {
     "logits": "the head and the loss",
     "reserve": "CUDA, NCCL and the allocator",
 }
+_HOST_PARTS = {
+    "offloaded": "shards and AdamW's moments",
+    "snapshot": "of the weights and moments, for checkpoints",
+    "rounding": "of pinned blocks, up to a power of two",
+}
 
 
 def figures(plan: Plan, steps: int, price: float | None) -> dict[str, Any]:
@@ -35,6 +40,8 @@ def figures(plan: Plan, steps: int, price: float | None) -> dict[str, Any]:
         "gpu_bytes": machine.gpu.memory_bytes,
         "spare_bytes": plan.spare_bytes,
         "host_bytes": plan.host_bytes,
+        "host_memory": plan.host_memory._asdict(),
+        "node_host_bytes": plan.node_host_bytes,
         "fits": plan.fits,
         "step_s": plan.step_s,
         "compute_s": plan.time.compute_s,
@@ -86,8 +93,8 @@ def describe(plan: Plan, steps: int, price: float | None) -> str:
     verdict = f"fits, with {spare} to spare" if plan.fits else f"DOES NOT FIT, by {spare}"
     memory = [(name, size(nbytes), _PARTS[name]) for name, nbytes in shown["memory"].items()]
     memory += [("total", size(plan.peak_bytes), f"of {size(machine.gpu.memory_bytes)}: {verdict}")]
-    if plan.host_bytes:
-        memory += [("on the host", size(plan.host_bytes), "offloaded")]
+    host = [(name, size(n), _HOST_PARTS[name]) for name, n in shown["host_memory"].items() if n]
+    host += [("total", size(plan.node_host_bytes), "besides the processes' own")]
     time = [
         ("compute", _seconds(plan.time.compute_s), ""),
         ("communication", _seconds(plan.time.exposed_s), "that compute does not hide"),
@@ -103,8 +110,10 @@ def describe(plan: Plan, steps: int, price: float | None) -> str:
         f"{setting.recompute_layers} layers recomputed; {setting.tokens_per_step:,} tokens a step, "
         f"as {count} x {micro} samples a GPU",
     ]
-    for title, rows in (("Predicted memory per GPU", memory), ("Predicted time", time)):
-        lines += ["", title, *(f"  {a:<15}{b:>13}  {c}".rstrip() for a, b, c in rows)]
+    tables = {"memory per GPU": memory, "host memory per node": host, "time": time}
+    for title, rows in tables.items():
+        lines += ["", f"Predicted {title}"]
+        lines += [f"  {a:<15}{b:>13}  {c}".rstrip() for a, b, c in rows]
     return "\n".join(lines)
 
 

@@ -124,7 +124,7 @@ def remedy(plan: planning.Plan) -> str:
         words = " ".join(overrides(plan, larger))
         options.append(f"on {larger.machine.gpus} GPUs{words and ' with '}{words}")
     if offloaded := planning.offloaded(plan):
-        host = size(offloaded.host_bytes * machine.node_size)
+        host = size(offloaded.node_host_bytes)
         words = " ".join(overrides(plan, offloaded))
         options.append(f"on {machine.gpus}, given {host} of host memory a node, with {words}")
     if options:
@@ -139,6 +139,23 @@ def _shortfall(plan: planning.Plan) -> str:
         f"this recipe is predicted not to fit on {plan.machine.gpus} x {gpu.name}: each needs "
         f"{size(plan.peak_bytes)} and has {size(gpu.memory_bytes)}, {size(-plan.spare_bytes)} too "
         f"little. {remedy(plan)}"
+    )
+
+
+def gpu_shortfall(plan: planning.Plan) -> str | None:
+    """What to warn of if the plan does not fit on its GPUs, or cannot be made."""
+    return past_limit(plan.setting, plan.machine.gpus) or (None if plan.fits else _shortfall(plan))
+
+
+def host_shortfall(plan: planning.Plan, available: int) -> str | None:
+    """What to warn of if a node with this much host memory has too little for the plan."""
+    machine = plan.machine
+    needed = plan.node_host_bytes + (0 if machine.gpu.cuda else machine.node_size * plan.peak_bytes)
+    if needed <= available:
+        return None
+    return (
+        f"this recipe is predicted not to fit in host memory: a node needs {size(needed)} once it "
+        f"saves a checkpoint, and has {size(available)}. Give it more, or shard over more nodes"
     )
 
 
@@ -166,6 +183,7 @@ def fit_warning(
 ) -> str | None:
     """What to warn of if the recipe will not fit on a named GPU, or on this process's device.
 
+    With a device, this host's memory must be enough too.
     Without `spec`, a model that would have to be read from `model.path` gets no warning.
     """
     machine = _machine(gpu, ranks, ranks_per_node)
@@ -175,7 +193,9 @@ def fit_warning(
     if not machine.gpu.cuda and 16 * spec.parameters / ranks < machine.gpu.memory_bytes / 4:
         return None
     plan = make_plan(recipe, spec, machine)
-    return past_limit(plan.setting, ranks) or (None if plan.fits else _shortfall(plan))
+    if warning := gpu_shortfall(plan):
+        return warning
+    return None if isinstance(gpu, str) else host_shortfall(plan, hardware.usable_memory())
 
 
 def out_of_memory_advice(

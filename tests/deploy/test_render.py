@@ -184,6 +184,28 @@ def test_a_recipe_that_will_not_fit_is_rendered_with_a_warning():
     assert re.match(r"warning: .*fit", result.stderr)
 
 
+def memory_of(*arguments):
+    result = run_k8s(*arguments, "--nodes=1")
+    return pod_of(result.stdout)["containers"][0]["resources"]["requests"]["memory"], result.stderr
+
+
+def test_pods_request_the_plans_host_memory():
+    offload = ["llama3-70b-pretrain", "sharding.offload=true"]
+    memory, warnings = memory_of(*offload)
+    assert int(memory.removesuffix("Gi")) == pytest.approx(2134 + 8 * 4, abs=8) and not warnings
+    assert memory_of(*offload, "--run=doctor")[0] == memory_of("demo")[0] == "128Gi"
+    assert memory_of(*offload, "--run=prepare")[0] == "16Gi"
+    assert memory_of(*offload, "--memory=2.2Ti") == ("2.2Ti", "")
+    memory, warnings = memory_of(*offload, "--memory=2.2T")
+    assert memory == "2.2T" and re.match(r"warning: --memory: .* has 2,048\.9 GiB", warnings)
+
+
+def test_offload_of_a_model_that_cannot_be_planned_asks_for_its_memory():
+    unknown = ["demo", "model.path=/data/only-in-the-cluster", "sharding.offload=true"]
+    assert memory_of(*unknown)[1].startswith("warning: --memory: model.path cannot be read")
+    assert memory_of(*unknown, "--memory=1Ti") == ("1Ti", "")
+
+
 def test_a_model_whose_shape_is_known_without_the_hub_is_checked(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(models.preset("demo").hf_config))
     for path in (tmp_path, "meta-llama/Meta-Llama-3-8B"):

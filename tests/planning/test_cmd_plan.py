@@ -1,6 +1,7 @@
 import json
 import re
 import sys
+import types
 
 import pytest
 import torch
@@ -90,6 +91,18 @@ def test_too_few_gpus_are_told_how_many_and_offered_offload(plan):
     assert hopeless["advice"].startswith("No setting fits on up to 4,096")
 
 
+def test_host_memory_counts_the_snapshot_and_the_rounding_of_pinned_blocks(plan, run):
+    words = "llama3-70b-pretrain --gpus 8 sharding.offload=true"
+    result = plan(words)
+    parameters, host = result["parameters"], result["host_memory"]
+    assert host["offloaded"] == 8 * result["host_bytes"] == pytest.approx(18 * parameters, rel=1e-3)
+    assert host["snapshot"] == 12 * parameters
+    assert result["node_host_bytes"] == sum(host.values()) == pytest.approx(2130 * GIB, rel=0.01)
+    total = plans.size(result["node_host_bytes"])
+    assert re.search(rf"host memory per node\n(  .*\n){{3}}  total +{total}", run(words)[1])
+    assert f"given {total} of host memory" in plan("llama3-70b-pretrain --gpus 8")["advice"]
+
+
 def test_tuning_prints_overrides_that_give_its_plan_and_beat_their_neighbours(plan):
     words = "llama3-8b-sft --gpus 32 --network-gbit 100"
     tuned = plan(words, "--tune")
@@ -154,6 +167,16 @@ def test_train_and_k8s_get_a_warning_only_for_what_will_not_fit(monkeypatch):
     assert "No setting fits on this host" in plans.fit_warning(
         load_recipe("llama3-8b-sft"), cpu, 2, 2
     )
+
+
+def test_train_is_warned_of_a_host_that_cannot_hold_the_snapshot(monkeypatch):
+    found = types.SimpleNamespace(name="NVIDIA H100 80GB HBM3", total_memory=79 * GIB)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: found)
+    setting = load_recipe("llama3-8b-sft"), torch.device("cuda", 0), 8, 8
+    monkeypatch.setattr(hardware, "usable_memory", lambda: 256 * GIB)
+    assert plans.fit_warning(*setting) is None
+    monkeypatch.setattr(hardware, "usable_memory", lambda: 80 * GIB)
+    assert re.search("not to fit in host memory.* has 80.0 GiB", plans.fit_warning(*setting))
 
 
 def test_an_out_of_memory_error_that_was_not_predicted_still_gets_a_change(plan):
