@@ -13,6 +13,7 @@ import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
+from yafsdp.launch.compile_cache import keep_caches_on_node
 from yafsdp.launch.errors import (
     EXIT_FAILED,
     EXIT_USAGE,
@@ -94,6 +95,7 @@ def supervise(body: Callable[[], int | None]) -> NoReturn:
     """`run_rank` for a rank that calls `init_ranks` itself."""
     show_warnings()
     escape_unprintable()
+    keep_caches_on_node()
     link = watcher = None
     if LINK_FD in os.environ:
         link = socket.socket(fileno=int(os.environ[LINK_FD]))
