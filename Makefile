@@ -3,7 +3,12 @@ BIN := $(CURDIR)/.venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-slow lint
+# The Triton that each CUDA build of torch requires. The CPU build takes the newest.
+TRITON_OF_2.13.0 := 3.7.1
+TORCH := $(shell sed -n 's/^torch==//p' constraints.txt)
+CUDA_TRITON := $(TRITON_OF_$(TORCH))
+
+.PHONY: demo test test-slow test-cuda-triton lint
 
 demo: .venv/.runtime
 	$(BIN)/yafsdp train demo
@@ -13,6 +18,20 @@ test: .venv/.dev
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -m slow
+
+# Compiles the kernels with the Triton that GPU users get. It lies beside the one in .venv.
+test-cuda-triton: WITH_IT := PYTHONPATH=$(CURDIR)/build/triton-$(CUDA_TRITON)
+test-cuda-triton: build/triton-$(CUDA_TRITON)/.installed
+	$(WITH_IT) $(BIN)/python -c "import triton; assert triton.__version__ == '$(CUDA_TRITON)'"
+	$(WITH_IT) $(BIN)/pytest tests/kernels/test_compile.py
+
+build/triton-%/.installed: | .venv/.dev
+	rm -rf $(@D)
+	$(INSTALL) --no-deps --target $(@D) triton==$*
+	touch $@
+
+build/triton-/.installed:
+	$(error set TRITON_OF_$(TORCH) in the Makefile to what that torch's CUDA build requires)
 
 # mypy cannot follow setuptools' package-dir mapping, so it reads a copy in the installed shape.
 lint: .venv/.dev
