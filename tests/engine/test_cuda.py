@@ -1,5 +1,6 @@
-"""The twin tests on a GPU: NCCL with a rank for each device, and gloo with two on one."""
+"""The twin tests on a GPU: NCCL with a rank for each device, and gloo with several on one."""
 
+import contextlib
 import copy
 import functools
 
@@ -10,44 +11,103 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import yafsdp
 from tests.engine.test_field_cases import SinkBlock, summed
-from tests.engine.twin import BF16, Net, backward, check, loss_of, pair, shard_blocks
+from tests.engine.twin import (
+    BF16,
+    Net,
+    assert_same,
+    backward,
+    check,
+    pair,
+    shard_blocks,
+    train_both,
+)
 from tests.ranks import World
 
+# With a large eps an update depends on the gradient's scale, so wrong clipping shows.
+ADAMW = {"lr": 0.05, "eps": 0.01, "weight_decay": 0.1}
+MAX_GRAD_NORM = 0.25
+# Relative, in norm: twice the largest error of one rounding to bf16.
+BF16_ERROR = 2**-7
 
-def twins(device):
-    shard = functools.partial(shard_blocks, mesh=DeviceMesh.from_group(dist.group.WORLD, device))
+
+def sharder(device, **options):
+    mesh = DeviceMesh.from_group(dist.group.WORLD, device)
+    return functools.partial(shard_blocks, mesh=mesh, **options)
+
+
+def in_fp32(device):
     for options in ({}, {"reshard_after_forward": False}):
         for work in (backward, summed):
-            build = functools.partial(Net, SinkBlock)
-            check(build, functools.partial(shard, **options), work, device)
+            check(functools.partial(Net, SinkBlock), sharder(device, **options), work, device)
 
-    model, twin = pair(
-        Net, functools.partial(shard, offload_policy=yafsdp.CPUOffloadPolicy()), device
-    )
+
+def offloaded(device):
+    model, twin = pair(Net, sharder(device, offload_policy=yafsdp.CPUOffloadPolicy()), device)
     assert next(model.parameters()).device.type == "cpu"
-    backward(model, 0, 0)
-    backward(twin, 0, 0)
-    for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
-        torch.testing.assert_close(ours.grad.full_tensor(), theirs.grad.cpu())
+    train_both(model, twin)
 
-    model, twin = pair(Net, functools.partial(shard, mp_policy=BF16), device)
-    optimizer = yafsdp.AdamW(model.parameters(), max_grad_norm=1.0)
+
+def bf16_results(twin, weights, batches):
+    """This rank's losses on `weights` in bf16, and the fp32 mean over ranks of the gradients."""
+    rounded = copy.deepcopy(twin).bfloat16()
+    rounded.load_state_dict(weights)
+    ranks, losses = dist.get_world_size(), []
+    gradients = [torch.zeros_like(parameter) for parameter in twin.parameters()]
+    for batch in batches:
+        for rank in range(ranks):
+            rounded.zero_grad()
+            loss = backward(rounded, batch, rank)
+            losses += [loss] if rank == dist.get_rank() else []
+            for total, parameter in zip(gradients, rounded.parameters(), strict=True):
+                total += parameter.grad.float() / ranks
+    return losses, gradients
+
+
+def train_in_bf16(model, twin, micro_batches=1):
+    """The twin keeps its own weights and torch's AdamW throughout.
+
+    Its optimizer takes the model's gradients once they are checked. So the weights must agree to
+    fp32's precision, and bf16's rounding cannot hide a wrong update.
+    """
+    ours = yafsdp.AdamW(model.parameters(), max_grad_norm=MAX_GRAD_NORM, **ADAMW)
+    theirs = torch.optim.AdamW(twin.parameters(), **ADAMW)
     for step in range(3):
-        twin.load_state_dict(yafsdp.full_state_dict(model))
-        assert backward(model, step, 0) == loss_of(copy.deepcopy(twin).bfloat16(), step, 0)
-        optimizer.step()
-        optimizer.zero_grad()
+        batches = range(step * micro_batches, (step + 1) * micro_batches)
+        losses, gradients = bf16_results(twin, yafsdp.full_state_dict(model), batches)
+        for batch, loss in zip(batches, losses, strict=True):
+            model.set_is_last_backward(batch == batches[-1])
+            assert backward(model, batch, dist.get_rank()) == loss
+        for (name, whole), sharded, expected in zip(
+            twin.named_parameters(), model.parameters(), gradients, strict=True
+        ):
+            whole.grad = sharded.grad.full_tensor().clone()
+            error = (whole.grad - expected).norm() / expected.norm()
+            assert error <= BF16_ERROR, f"gradient of {name}"
+        norm = torch.nn.utils.clip_grad_norm_(twin.parameters(), MAX_GRAD_NORM)
+        assert norm > MAX_GRAD_NORM
+        for optimizer in (ours, theirs):
+            optimizer.step()
+            optimizer.zero_grad()
+        torch.testing.assert_close(ours.grad_norm, norm)
+        assert_same(model, twin)
+
+
+def in_bf16(device):
+    train_in_bf16(*pair(Net, sharder(device, mp_policy=BF16), device))
+
+
+SCENARIOS = (in_fp32, offloaded, in_bf16)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["nccl", "gloo"])
 def test_on_cuda(backend):
-    world = World(min(torch.cuda.device_count(), 4) if backend == "nccl" else 2, backend)
-    try:
-        world.run(twins, "cuda")
-    finally:
-        world.close()
+    size = min(torch.cuda.device_count(), 4) if backend == "nccl" else 2
+    with contextlib.closing(World(size, backend)) as world:
+        for scenario in SCENARIOS:
+            world.run(scenario, "cuda")
 
 
-def test_the_same_scenarios_on_cpu(ranks):
-    ranks.run(2, twins, "cpu")
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_the_same_scenarios_on_cpu(ranks, scenario):
+    ranks.run(2, scenario, "cpu")
