@@ -38,7 +38,12 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     sink = sink_of(weight)
     if sink is None or autocasting(x):
         return F.linear(x, weight)
-    return _Linear.apply(x, weight, sink)
+    # A recomputation stops as soon as its last tensor is saved, and a Function saves only after
+    # its forward. So the product comes afterwards, and a block's last one is never repeated.
+    out = _Linear.apply(x, weight, sink)
+    with torch.no_grad():
+        out.data = F.linear(x, weight)
+    return out
 
 
 def embedding(tokens: Tensor, weight: Tensor) -> Tensor:
@@ -52,9 +57,10 @@ def embedding(tokens: Tensor, weight: Tensor) -> Tensor:
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, sink: Sink) -> Tensor:
+        """Returns one element in the shape of the product."""
         ctx.save_for_backward(x, weight)
         ctx.sink = sink
-        return F.linear(x, weight)
+        return x.new_empty_strided((*x.shape[:-1], weight.shape[0]), (0,) * x.dim())
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor, None]:
