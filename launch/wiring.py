@@ -1,5 +1,6 @@
 """From a recipe to the live parts of a rank: sharded models, optimizer, schedule and objective."""
 
+import datetime
 import os
 from collections.abc import Iterable
 from typing import Any, cast
@@ -58,8 +59,13 @@ def sharding_arguments(recipe: Recipe, device: torch.device, dtype: torch.dtype)
     shape: dict[str, int] = {"shard": size}
     if sharding.mode == "hybrid" and group < size:
         shape = {"replicate": size // group, "shard": group}
+    mesh = init_device_mesh(device.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
+    for made in mesh.get_all_groups():
+        if made is not dist.group.WORLD and dist.get_backend(made) != "fake":
+            # A mesh gives its groups torch's default. The engine's groups inherit this one.
+            made.set_timeout(datetime.timedelta(seconds=recipe.train.timeout_s))
     return {
-        "mesh": init_device_mesh(device.type, tuple(shape.values()), mesh_dim_names=tuple(shape)),
+        "mesh": mesh,
         "reshard_after_forward": group if sharding.mode == "hpz" else sharding.mode != "zero2",
         "mp_policy": engine.MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32),
         "offload_policy": engine.CPUOffloadPolicy() if sharding.offload else engine.OffloadPolicy(),
