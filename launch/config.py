@@ -213,8 +213,13 @@ class Sharding(Section):
         description="Extra memory per rank, such as `8GiB`, for prefetching deeper and keeping "
         "blocks gathered.",
     )
-    reduce: Annotated[Literal["auto", "all_to_all", "reduce_scatter"], _ANY_CASE] = Field(
-        default="auto", description="The collective that sums gradients."
+    reduce: Annotated[Literal["auto", "all_to_all", "reduce_scatter", "two_hop"], _ANY_CASE] = (
+        Field(
+            default="auto",
+            description="How gradients are summed. In bf16, `auto` is `all_to_all` on one node and "
+            "`two_hop` across nodes, which rounds each node's sum to bf16 once. `reduce_scatter` "
+            "keeps fp32 on the wire.",
+        )
     )
     quantize_gathers: bool = Field(
         default=False,

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
@@ -13,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
 
 from yafsdp.engine import compat
+from yafsdp.engine.groups import groups_of, neighbours_of
 from yafsdp.engine.module import FSDPModule
 from yafsdp.engine.settings import UnitSettings
 from yafsdp.engine.tensor import whole_of
@@ -22,10 +22,6 @@ Modules = TypeVar("Modules", bound=nn.Module | list[Any])
 
 _PRECISION_FIELDS = {"param_dtype", "reduce_dtype", "output_dtype", "cast_forward_inputs"}
 _DEFAULT_PRECISION, _NO_OFFLOAD = MixedPrecisionPolicy(), OffloadPolicy()
-
-# Making a mesh makes process groups, which all of a model's units should share.
-_meshes: weakref.WeakKeyDictionary[Any, dict[Any, DeviceMesh]]
-_meshes = weakref.WeakKeyDictionary()
 
 
 def fully_shard(
@@ -66,8 +62,9 @@ def fully_shard(
     device = torch.device(mesh.device_type)
     if device.type != "cpu":
         device = torch.device(device.type, torch.get_device_module(device).current_device())
-    reshard, second_mesh = _resharding(reshard_after_forward, mesh)
-    settings = UnitSettings(mesh, device, mp_policy, offload_policy, reshard, second_mesh)
+    reshard, neighbours = _resharding(reshard_after_forward, mesh, device)
+    groups = groups_of(mesh, device)
+    settings = UnitSettings(mesh, groups, device, mp_policy, offload_policy, reshard, neighbours)
 
     Unit(modules, settings, {id(parameter) for parameter in ignored_params or ()})
     for each in modules:
@@ -127,7 +124,9 @@ def _default_mesh() -> DeviceMesh:
     return init_device_mesh("cuda" if on_gpu else "cpu", (dist.get_world_size(),))
 
 
-def _resharding(choice: object, mesh: DeviceMesh) -> tuple[bool | None, DeviceMesh | None]:
+def _resharding(
+    choice: object, mesh: DeviceMesh, device: torch.device
+) -> tuple[bool | None, dist.ProcessGroup | None]:
     if choice is None or isinstance(choice, bool):
         return choice, None
     ranks = mesh.size(mesh.ndim - 1)
@@ -138,12 +137,7 @@ def _resharding(choice: object, mesh: DeviceMesh) -> tuple[bool | None, DeviceMe
         )
     if choice in (1, ranks):
         return choice != 1, None
-    rows = mesh.mesh.reshape(-1, choice)
-    made = _meshes.setdefault(dist.group.WORLD, {})
-    key = mesh.device_type, str(rows.tolist())
-    if key not in made:
-        made[key] = DeviceMesh(mesh.device_type, rows)
-    return True, made[key]
+    return True, neighbours_of(mesh, choice, device)
 
 
 @functools.cache

@@ -1,15 +1,21 @@
 """Every private torch interface that the engine uses, so that a new release breaks one file."""
 
 import datetime
+import hashlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.optim.optimizer import _foreach_supported_types as _optimizer_foreach_types
 from torch.utils._foreach_utils import _foreach_supported_types as _utility_foreach_types
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from yafsdp.engine.topology import shard_index
 
 __all__ = ["tree_leaves", "tree_map_only"]
 
@@ -26,19 +32,33 @@ else:
 
 all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+# The methods of a process group that run several collectives as one.
+COALESCED = {
+    "all_gather": "allgather_into_tensor_coalesced",
+    "reduce_scatter": "reduce_scatter_tensor_coalesced",
+}
+if hasattr(dist.ProcessGroup, "all_gather_single_coalesced"):
+    COALESCED = {name: f"{name}_single_coalesced" for name in COALESCED}
+
+tensor_grad: Any = vars(torch._C.TensorBase)["grad"]
 
 
 class Rows(Shard):
     """Shard(0) with uneven pieces, in the form in which torch's state-dict helpers ask for them."""
 
-    def __init__(self, bounds: Sequence[int]) -> None:
+    def __init__(self, bounds: Sequence[int], nodes: int = 1) -> None:
         super().__init__(0)
-        self.bounds = bounds
+        self.bounds, self.nodes = bounds, nodes
+
+    def __hash__(self) -> int:
+        # Keeps DTensor's caches from exchanging the labels of shards that are ordered differently.
+        return super().__hash__() + getattr(self, "nodes", 1) - 1
 
     def _local_shard_size_and_offset(
         self, curr_local_size: int, num_chunks: int, rank: Any
     ) -> tuple[int, Any]:
-        return self.bounds[rank + 1] - self.bounds[rank], self.bounds[rank]
+        shard = shard_index(rank, num_chunks, self.nodes)
+        return self.bounds[shard + 1] - self.bounds[shard], self.bounds[shard]
 
 
 def make_wrapper(cls: type, shape: Sequence[int], like: torch.Tensor) -> Any:
@@ -128,8 +148,64 @@ def saves_through_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+def profiling() -> bool:
+    return torch._C._autograd._profiler_enabled()
+
+
+def rank_table(mesh: DeviceMesh) -> list[list[int]]:
+    """The ranks of each group along the mesh's last dimension, also under fake tensors."""
+    with _disable_current_modes():
+        return mesh.mesh.reshape(-1, mesh.size(mesh.ndim - 1)).tolist()
+
+
+def lacks_priority(group: dist.ProcessGroup, device: torch.device) -> bool:
+    """Whether the group is NCCL's and runs on a stream of normal priority."""
+    is_nccl = backend_name(group, device) == "nccl"
+    return is_nccl and not _options(group, device).is_high_priority_stream
+
+
+def new_group(
+    parent: dist.ProcessGroup, ranks: Sequence[int], device: torch.device
+) -> dist.ProcessGroup:
+    """A group of `ranks` in that order, with the parent's timeout, and on NCCL at high priority.
+
+    Only these ranks call it. `dist.new_group` would sort them before torch 2.12, and it names a
+    group by a count that differs between ranks once a program has made groups of its own.
+    """
+    backend, options, timeout = backend_name(parent, device), None, dist.default_pg_timeout
+    if backend != "fake":
+        timeout = group_timeout(parent, device)
+    if backend == "nccl":
+        options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+        options.config, options._timeout = _options(parent, device).config, timeout
+    name: Any = f"yafsdp-{hashlib.sha256(f'{parent.group_name} {ranks}'.encode()).hexdigest()[:16]}"
+    rank, world = ranks.index(dist.get_rank()), c10d._get_default_group()
+    # With a bound device NCCL would split the world's communicator, which takes all of its ranks.
+    bound, world.bound_device_id = world.bound_device_id, None
+    try:
+        group, _ = c10d._new_process_group_helper(
+            len(ranks),
+            rank,
+            list(ranks),
+            dist.Backend(backend),
+            parent.get_group_store(),
+            name,
+            backend_options=options,
+            timeout=timeout,
+            group_desc="yafsdp",
+        )
+    finally:
+        world.bound_device_id = bound
+    c10d._world.pg_group_ranks[group] = {each: index for index, each in enumerate(ranks)}
+    return group
+
+
+def _options(group: dist.ProcessGroup, device: torch.device) -> Any:
+    return group._get_backend(device).options
+
+
 def group_timeout(group: dist.ProcessGroup, device: torch.device) -> datetime.timedelta:
-    return group._get_backend(device).options._timeout
+    return _options(group, device)._timeout
 
 
 def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:

@@ -1,5 +1,6 @@
 """A unit's parameters of one kind, stored as one flat shard on each rank."""
 
+import math
 import warnings
 from collections.abc import Sequence
 
@@ -9,7 +10,7 @@ from torch import nn
 from yafsdp import kernels
 from yafsdp.engine import compat
 from yafsdp.engine.gradients import GradientShard
-from yafsdp.engine.layout import plan_layout
+from yafsdp.engine.layout import Shape, plan_layout
 from yafsdp.engine.settings import UnitSettings
 from yafsdp.engine.tensor import ShardedTensor, Split, whole_of
 from yafsdp.engine.watch import Stamp, Watch
@@ -29,6 +30,8 @@ class Flat:
     def __init__(self, originals: Sequence[nn.Parameter], settings: UnitSettings) -> None:
         self.settings = settings
         self.name = ""
+        # Whether units under several roots compute with it, each root with a reducer of its own.
+        self.shared = False
         mesh = settings.mesh
         shapes = tuple(tuple(original.shape) for original in originals)
         self.layout = plan_layout(shapes, mesh.size(mesh.ndim - 1))
@@ -41,9 +44,15 @@ class Flat:
                 "2-D mesh",
                 stacklevel=5,
             )
-        self.splits = [Split(mesh, self.layout.bounds(index)) for index in range(len(shapes))]
-        rank = mesh.get_local_rank(mesh.ndim - 1)
-        self._pieces = [self.layout.piece(index, rank) for index in range(len(shapes))]
+        indices, nodes = range(len(shapes)), settings.groups.topology.first_hop_nodes
+        self.splits = [Split(mesh, self.layout.bounds(index), nodes) for index in indices]
+        # The (shape, strides, offset) of each parameter, whole and in this rank's shard.
+        self._wholes = list(map(_geometry, shapes, self.layout.offsets))
+        shard = settings.groups.shards.rank()
+        self._pieces = [
+            _geometry((len(split.rows), *shape[1:]), self.layout.piece(index, shard).start)
+            for index, split, shape in zip(indices, self.splits, shapes, strict=True)
+        ]
         self.sites: list[list[Site]] = [[] for _ in originals]
         self.parameters: list[ShardedTensor] = []
         # What the modules hold in place of the sharded parameters: see `show` and `linger`.
@@ -66,20 +75,35 @@ class Flat:
         return self.settings.precision.reduce_dtype or self.compute_dtype
 
     def new_shard(self, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        """A shard that holds garbage."""
         with torch.inference_mode(False):
             size, pin = self.layout.shard_numel, self.settings.pins(device)
-            return torch.zeros(size, dtype=dtype, device=device, pin_memory=pin)
+            return torch.empty(size, dtype=dtype, device=device, pin_memory=pin)
 
     def piece(self, shard: torch.Tensor, index: int) -> torch.Tensor:
         """One parameter's rows within a shard."""
-        shape = len(self.splits[index].rows), *self.layout.shapes[index][1:]
-        return shard[self._pieces[index]].view(shape)
+        return shard.as_strided(*self._pieces[index])
+
+    def view(self, whole: torch.Tensor, index: int) -> torch.Tensor:
+        """One parameter within an unsharded buffer. Like a shard, that starts its storage."""
+        return whole.as_strided(*self._wholes[index])
 
     def views(self, whole: torch.Tensor) -> list[torch.Tensor]:
-        """Every parameter within an unsharded buffer."""
-        layout, line = self.layout, whole.view(-1)
-        places = zip(layout.offsets, layout.numels, layout.shapes, strict=True)
-        return [line[offset : offset + numel].view(shape) for offset, numel, shape in places]
+        return [whole.as_strided(*geometry) for geometry in self._wholes]
+
+    def shard_parts(self, shard: torch.Tensor) -> Sequence[torch.Tensor]:
+        """See Note [Parts]."""
+        numels = self.layout.part_numels
+        return [shard] if len(numels) == 1 else shard.split_with_sizes(numels)
+
+    def parts(self, buffer: torch.Tensor) -> list[torch.Tensor]:
+        """The parts, each with as many rows, of a 2-D buffer that has room for some shards."""
+        numels = self.layout.part_numels
+        if len(numels) == 1:
+            return [buffer]
+        shards = buffer.numel() // self.layout.shard_numel
+        parts = buffer.view(-1).split_with_sizes([shards * numel for numel in numels])
+        return [part.view(buffer.shape[0], -1) for part in parts]
 
     # The copy in the compute dtype.
 
@@ -176,11 +200,13 @@ class Flat:
         return any(tensor is parameter for parameter in self.parameters)
 
     def _store(self, values: Sequence[torch.Tensor], device: torch.device, writes: int) -> None:
+        if self.parameters:
+            self.gradients.settle()  # gradients on their way belong to the old parameters
         real = [value for value in values if not value.is_meta]
         if not real or self.settings.offloads:
             device = torch.device("cpu" if real else "meta")
         with torch.inference_mode(False), torch.no_grad():
-            self.master = self.new_shard((real or values)[0].dtype, device)
+            self.master = self.new_shard((real or values)[0].dtype, device).zero_()
             pieces = [self.piece(self.master, index) for index in range(len(values))]
             self.watch = Watch(self.master, self, writes)
             previous, self.parameters = self.parameters, []
@@ -199,6 +225,14 @@ class Flat:
                 self.parameters.append(parameter)
         self.copy = self.copy_stamp = None
         self.gradients = GradientShard(self)
+
+
+def _geometry(shape: Shape, offset: int) -> tuple[Shape, Shape, int]:
+    """The arguments of `as_strided` for a contiguous view, which it makes in one operator."""
+    strides = tuple(
+        math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape))
+    )
+    return shape, strides, offset
 
 
 def flat_of(tensor: object) -> Flat | None:

@@ -1,6 +1,6 @@
 """Carries out the schedule's gathers: shards in, views of whole weights out."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -32,8 +32,9 @@ class Seat:
     def __init__(self, flat: Flat, slot: torch.Tensor, meter: Meter) -> None:
         layout, dtype, settings = flat.layout, flat.compute_dtype, flat.settings
         self.flat = flat
-        self.wire = Wire(settings.mesh.get_group(settings.mesh.ndim - 1), settings.device)
+        self.wire = settings.wire(settings.groups.shards)
         self.rows = slot[: layout.numel * dtype.itemsize].view(dtype).view(layout.ranks, -1)
+        self.parts = flat.parts(self.rows)
         # `.data` gives each weight a version of its own, which writes to the slot leave alone.
         self.weights = [view.data for view in flat.views(self.rows)]
         self.transfer: Transfer | None = None
@@ -41,8 +42,8 @@ class Seat:
         # The larger shard that a few neighbours keep, to gather again among themselves.
         self.second: tuple[Wire, torch.Tensor] | None = None
         self.second_filled = False
-        if settings.second_mesh is not None:
-            wire = Wire(settings.second_mesh.get_group(1), settings.device)
+        if settings.neighbours is not None:
+            wire = settings.wire(settings.neighbours)
             self.second = wire, meter.allocate(self.rows.nbytes // wire.size).view(dtype)
         self.shift_versions(_AWAY)
 
@@ -66,22 +67,23 @@ class Gatherer:
 
     def gather(self, flat: int) -> None:
         seat = self.seats[flat]
-        wire, out = seat.wire, seat.rows
+        wire, outs = seat.wire, seat.parts
+        shards: Sequence[torch.Tensor]
         if seat.second is not None and seat.second_filled:
             wire, shard = seat.second
-            out = out.view(wire.size, -1)
+            outs, shards = [seat.rows.view(wire.size, -1)], [shard]
         else:
-            shard = self._own_shard(seat)
-            if self._quantize and out.is_floating_point():
-                shape = wire.size, quantized_bytes(len(shard))
-                out = seat.messages = self._pool.take(seat.flat.name, shape, torch.uint8)
-                codes, scales = _unpack(out, len(shard))
-                kernels.quantize_blocks(codes[wire.rank], scales[wire.rank], shard)
-                shard = out[wire.rank]
+            shards = self._own_shards(seat)
+            if self._quantize and seat.rows.is_floating_point():
+                shape = wire.size, quantized_bytes(seat.flat.layout.shard_numel)
+                seat.messages = self._pool.take(seat.flat.name, shape, torch.uint8)
+                for (codes, scales), shard in zip(_unpack(seat), shards, strict=True):
+                    kernels.quantize_blocks(codes[wire.rank], scales[wire.rank], shard)
+                outs, shards = [seat.messages], [seat.messages[wire.rank]]
         event = f"{self.context} and gathers {seat.flat.name}"
-        seat.transfer = Transfer(wire, event, "all_gather", out, shard)
+        seat.transfer = Transfer(wire, event, "all_gather", outs, shards)
         self._meter.stats.gathers += 1
-        self._meter.stats.gathered_bytes += out.nbytes
+        self._meter.stats.gathered_bytes += sum(out.nbytes for out in outs)
 
     def wait(self, flat: int) -> None:
         seat = self.seats[flat]
@@ -91,7 +93,8 @@ class Gatherer:
         self._meter.wait(seat.transfer)
         seat.transfer = None
         if seat.messages is not None:
-            kernels.dequantize_blocks(seat.rows, *_unpack(seat.messages, seat.rows.shape[1]))
+            for part, (codes, scales) in zip(seat.parts, _unpack(seat), strict=True):
+                kernels.dequantize_blocks(part, codes, scales)
             self._pool.give(seat.flat.name, seat.messages)
             seat.messages = None
         if seat.second is not None and not seat.second_filled:
@@ -114,16 +117,27 @@ class Gatherer:
             self._meter.forget(buffer)
 
     @staticmethod
-    def _own_shard(seat: Seat) -> torch.Tensor:
-        shard, row = seat.flat.shard_to_gather(), seat.rows[seat.wire.rank]
-        if shard.device != row.device:
-            return row.copy_(shard, non_blocking=True)
-        if shard.dtype != row.dtype:
-            kernels.cast(row, shard)
-            return row
-        return shard
+    def _own_shards(seat: Seat) -> Sequence[torch.Tensor]:
+        """This rank's share of each part, on the device and in the compute dtype."""
+        shard = seat.flat.shard_to_gather()
+        shards = seat.flat.shard_parts(shard)
+        if (shard.device, shard.dtype) == (seat.rows.device, seat.rows.dtype):
+            return shards
+        rows = [part[seat.wire.rank] for part in seat.parts]
+        for row, source in zip(rows, shards, strict=True):
+            if source.device != row.device:
+                row.copy_(source, non_blocking=True)
+            else:
+                kernels.cast(row, source)
+        return rows
 
 
-def _unpack(messages: torch.Tensor, numel: int) -> tuple[torch.Tensor, torch.Tensor]:
-    scales = messages[:, numel : numel + numel // kernels.QUANT_BLOCK * 4]
-    return messages[:, :numel].view(torch.int8), scales.view(torch.float32)
+def _unpack(seat: Seat) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """All ranks' codes and scales, for each part."""
+    assert seat.messages is not None
+    layout, block = seat.flat.layout, kernels.QUANT_BLOCK
+    numel = layout.shard_numel
+    codes = seat.messages[:, :numel].view(torch.int8)
+    scales = seat.messages[:, numel : numel + numel // block * 4].view(torch.float32)
+    for part in layout.parts:
+        yield codes[:, part], scales[:, part.start // block : part.stop // block]

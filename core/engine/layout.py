@@ -1,24 +1,49 @@
-"""Where each parameter lies in a flat buffer, and which rank holds which rows. Plain data."""
+"""Where each parameter lies in a flat buffer, and which rank holds which rows. Plain data.
+
+Note [Parts]
+A collective needs equal shards, and a shard must hold whole rows. Where parameters of several
+row widths cross many shards, a shard must be a multiple of every width, which can waste a third
+of the buffer. Such a flat is laid out as a few *parts*, each with equal shards of its own. The
+unsharded buffer holds the parts end to end, and a rank's shard holds its share of each, end to
+end. The parts travel in one coalesced collective.
+"""
 
 import functools
+import itertools
 import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 # Elements. Parameters and shards start on such a boundary, which suits vector loads and
 # matmul kernels, and keeps a quantization block inside one parameter.
 ALIGN = 64
 
+# A flat with no more than this share of padding is left as it is.
+_DENSE = 0.01
+# Each part costs a kernel and an all-to-all, so another one has to save this share of the flat.
+_WORTH_A_PART = 0.005
+_MOST_PARTS = 4
+# How many of the largest parameters, and of the largest sets of one width, are tried elsewhere.
+_MOVES = 8
+
 Shape = tuple[int, ...]
+_Size = tuple[int, int]  # a parameter's elements, and those of one of its rows
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Parameters end to end in `ranks` equal shards, cut only between rows of dimension 0."""
+    """Parameters in `ranks` equal shards, cut only between rows of dimension 0."""
 
     shapes: tuple[Shape, ...]
-    offsets: tuple[int, ...]
-    shard_numel: int
+    offsets: tuple[int, ...]  # in the unsharded buffer
+    part_of: tuple[int, ...]  # for each parameter
+    part_numels: tuple[int, ...]  # of each part in one shard
     ranks: int
+
+    @functools.cached_property
+    def shard_numel(self) -> int:
+        return sum(self.part_numels)
 
     @property
     def numel(self) -> int:
@@ -29,32 +54,99 @@ class Layout:
         return tuple(math.prod(shape) for shape in self.shapes)
 
     @functools.cached_property
+    def parts(self) -> tuple[slice, ...]:
+        """Each part's elements within a shard."""
+        edges = [0, *itertools.accumulate(self.part_numels)]
+        return tuple(itertools.starmap(slice, itertools.pairwise(edges)))
+
+    @functools.cached_property
     def gaps(self) -> tuple[tuple[int, int], ...]:
         """The (offset, length) of each stretch of padding."""
-        ends = [0, *map(sum, zip(self.offsets, self.numels, strict=True))]
-        starts = [*self.offsets, self.numel]
+        taken = sorted(zip(self.offsets, self.numels, strict=True))
+        ends, starts = [0, *map(sum, taken)], [*(start for start, _ in taken), self.numel]
         return tuple((a, b - a) for a, b in zip(ends, starts, strict=True) if b > a)
 
     def bounds(self, index: int) -> tuple[int, ...]:
-        """Rank r holds rows bounds[r] to bounds[r + 1] of the parameter. A scalar is one row."""
+        """Shard s holds rows bounds[s] to bounds[s + 1] of the parameter. A scalar is one row."""
         shape = self.shapes[index] or (1,)
         if not self.numels[index]:
             return (0, *[shape[0]] * self.ranks)
-        row = math.prod(shape[1:])
-        edges = (rank * self.shard_numel - self.offsets[index] for rank in range(self.ranks + 1))
+        row, (_, length, offset) = math.prod(shape[1:]), self._within_part(index)
+        edges = (shard * length - offset for shard in range(self.ranks + 1))
         return tuple(min(max(edge // row, 0), shape[0]) for edge in edges)
 
-    def piece(self, index: int, rank: int) -> slice:
-        """The parameter's elements within `rank`'s shard."""
-        start = self.offsets[index] - rank * self.shard_numel
+    def piece(self, index: int, shard: int) -> slice:
+        """The parameter's elements within the shard of that number."""
+        base, length, offset = self._within_part(index)
+        start = offset - shard * length
         stop = start + self.numels[index]
-        return slice(*(min(max(edge, 0), self.shard_numel) for edge in (start, stop)))
+        return slice(*(base + min(max(edge, 0), length) for edge in (start, stop)))
+
+    def _within_part(self, index: int) -> tuple[int, int, int]:
+        """The start and length in a shard of the parameter's part, and its offset in that part."""
+        part = self.parts[self.part_of[index]]
+        return part.start, part.stop - part.start, self.offsets[index] - part.start * self.ranks
 
 
 @functools.lru_cache(maxsize=256)
 def plan_layout(shapes: tuple[Shape, ...], ranks: int) -> Layout:
-    """Lays the parameters out in order, with about the least padding that whole rows allow."""
+    """Lays the parameters out with about the least padding that whole rows allow."""
     sizes = [(math.prod(shape), math.prod(shape[1:])) for shape in shapes]
+    part_of = _choose_parts(sizes, ranks)
+    offsets: dict[int, int] = {}
+    part_numels: list[int] = []
+    for members in _members(part_of):
+        own = tuple(sizes[index] for index in members)
+        length = _shard_numel(own, ranks)
+        placed = _place(own, ranks, length)
+        assert placed is not None
+        for index, offset in zip(members, placed, strict=True):
+            offsets[index] = sum(part_numels) * ranks + offset
+        part_numels.append(length)
+    in_order = tuple(offsets[index] for index in range(len(shapes)))
+    return Layout(shapes, in_order, part_of, tuple(part_numels), ranks)
+
+
+def _members(part_of: Sequence[int]) -> list[list[int]]:
+    parts = range(max(part_of) + 1)
+    return [[index for index, own in enumerate(part_of) if own == part] for part in parts]
+
+
+def _choose_parts(sizes: list[_Size], ranks: int) -> tuple[int, ...]:
+    """Moves parameters between parts, the best move first, until the flat is dense."""
+    total = sum(numel for numel, _ in sizes)
+
+    def numel(part_of: tuple[int, ...]) -> int:
+        parts = (tuple(sizes[index] for index in members) for members in _members(part_of))
+        return ranks * sum(_shard_numel(part, ranks) for part in parts)
+
+    def cost(part_of: tuple[int, ...]) -> float:
+        return numel(part_of) + max(part_of) * _WORTH_A_PART * total
+
+    best = (0,) * len(sizes)
+    while numel(best) > (1 + _DENSE) * total:
+        if (moved := min([best, *_moves(sizes, best)], key=cost)) == best:
+            break
+        best = moved
+    return best
+
+
+def _moves(sizes: list[_Size], part_of: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
+    """`part_of` with one large parameter, or all of one row width, in another part."""
+    by_width: defaultdict[int, list[int]] = defaultdict(list)
+    for index, (_, row) in enumerate(sizes):
+        by_width[row].append(index)
+    for sets in (by_width.values(), [[index] for index in range(len(sizes))]):
+        for moved in sorted(sets, key=lambda own: -sum(sizes[i][0] for i in own))[:_MOVES]:
+            for target in range(min(max(part_of) + 2, _MOST_PARTS)):
+                chosen = [target if i in moved else part for i, part in enumerate(part_of)]
+                numbers = {part: number for number, part in enumerate(dict.fromkeys(chosen))}
+                yield tuple(numbers[part] for part in chosen)
+
+
+@functools.lru_cache(maxsize=1024)
+def _shard_numel(sizes: tuple[_Size, ...], ranks: int) -> int:
+    """The shortest shard of one part."""
     best = _smallest_shard(sizes, ranks, ALIGN)
     # A parameter that crosses several boundaries needs a shard that is a multiple of its row.
     grain = ALIGN
@@ -64,12 +156,10 @@ def plan_layout(shapes: tuple[Shape, ...], ranks: int) -> Layout:
             if grain >= best:
                 break
             best = min(best, _smallest_shard(sizes, ranks, grain))
-    offsets = _place(sizes, ranks, best)
-    assert offsets is not None
-    return Layout(shapes, offsets, best, ranks)
+    return best
 
 
-def _smallest_shard(sizes: list[tuple[int, int]], ranks: int, grain: int) -> int:
+def _smallest_shard(sizes: Sequence[_Size], ranks: int, grain: int) -> int:
     low = high = max(1, -(-sum(numel for numel, _ in sizes) // (ranks * grain)))
     stride = 1
     while _place(sizes, ranks, high * grain) is None:
@@ -83,7 +173,7 @@ def _smallest_shard(sizes: list[tuple[int, int]], ranks: int, grain: int) -> int
     return high * grain
 
 
-def _place(sizes: list[tuple[int, int]], ranks: int, shard: int) -> tuple[int, ...] | None:
+def _place(sizes: Sequence[_Size], ranks: int, shard: int) -> tuple[int, ...] | None:
     offsets, end = [], 0
     for numel, row in sizes:
         start = -(-end // ALIGN) * ALIGN

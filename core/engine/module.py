@@ -108,7 +108,10 @@ class FSDPModule:
         engine_of(_unit(self)).reset()
 
     def set_is_last_backward(self, is_last_backward: bool) -> None:
-        """False says that more micro-batches follow, so gathered weights stay valid."""
+        """False says that more micro-batches follow.
+
+        Gathered weights then stay valid, and backward does not wait for its last reductions.
+        """
         _unit(self).root.is_last_backward = is_last_backward
 
     def set_requires_gradient_sync(
@@ -128,7 +131,7 @@ class FSDPModule:
             raise ValueError(f"reshard_after_forward must be a bool, not {reshard_after_forward!r}")
         for unit in _units(self, recurse):
             unit.settings.reshard_after_forward = reshard_after_forward
-            unit.settings.second_mesh = None
+            unit.settings.neighbours = None
 
     def set_reshard_after_backward(
         self, reshard_after_backward: bool, *, recurse: bool = True
@@ -192,7 +195,7 @@ class FSDPModule:
         self,
         *,
         memory_budget: int = 0,
-        reduce: Literal["auto", "all_to_all", "reduce_scatter"] = "auto",
+        reduce: Literal["auto", "all_to_all", "reduce_scatter", "two_hop"] = "auto",
         quantize_gathers: bool = False,
         time_waits: bool = False,
     ) -> None:
@@ -202,8 +205,10 @@ class FSDPModule:
         gathered. `quantize_gathers` sends weights as 8-bit blocks, which changes the results.
         `time_waits` fills `engine_stats().wait_s`.
         """
-        if reduce not in ("auto", "all_to_all", "reduce_scatter"):
-            raise ValueError(f"reduce must be auto, all_to_all or reduce_scatter, not {reduce!r}")
+        if reduce not in ("auto", "all_to_all", "reduce_scatter", "two_hop"):
+            raise ValueError(
+                f"reduce must be auto, all_to_all, reduce_scatter or two_hop, not {reduce!r}"
+            )
         if not isinstance(memory_budget, int | float) or not 0 <= memory_budget < 2**63:
             raise ValueError(f"memory_budget must be a number of bytes, not {memory_budget!r}")
         options = EngineOptions(int(memory_budget), reduce, quantize_gathers, time_waits)

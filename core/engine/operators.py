@@ -7,7 +7,7 @@ it, but its result is the unsharded one.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -154,6 +154,9 @@ def _norms(
 
 class _WriteBack:
     """Carries writes to a view, as in `weight[0].zero_()`, back to the tensor that it views."""
+
+    before_access: Callable[[], None] | None = None
+    before_grad: Callable[[], None] | None = None
 
     def __init__(self, origin: ShardedTensor, whole: torch.Tensor) -> None:
         self._origin, self._whole = origin, whole

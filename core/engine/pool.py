@@ -15,12 +15,12 @@ class Pool:
 
     def take(self, holder: str, shape: tuple[int, int], dtype: torch.dtype) -> torch.Tensor:
         nbytes = shape[0] * shape[1] * dtype.itemsize
-        self._free.sort(key=len)
-        index = next((i for i, free in enumerate(self._free) if len(free) >= nbytes), None)
+        self._free.sort(key=torch.Tensor.numel)
+        index = next((i for i, free in enumerate(self._free) if free.numel() >= nbytes), None)
         if index is None and self._free:
             self._meter.forget(self._free.pop())  # a larger buffer serves its holders too
         buffer = self._meter.allocate(nbytes) if index is None else self._free.pop(index)
-        loan = buffer[:nbytes].view(dtype).view(shape)
+        loan = buffer.view(dtype).as_strided(shape, (shape[1], 1))
         self._lent[id(loan)] = buffer, holder
         return loan
 
@@ -29,3 +29,8 @@ class Pool:
         if owner != holder:
             raise RuntimeError(f"{holder} returned a buffer that {owner} holds")
         self._free.append(buffer)
+
+    def release(self) -> None:
+        """Lets go of the buffers that are not lent."""
+        while self._free:
+            self._meter.forget(self._free.pop())

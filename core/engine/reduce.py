@@ -1,241 +1,286 @@
-"""Takes each flat's whole gradients to its gradient shards."""
+"""Takes each flat's unsharded gradients to its gradient shards, in one hop or in two.
+
+A unit's first hop runs beside the backward of the next unit, and its second beside the one after.
+
+Note [Deferred gradients]
+A backward that is followed by more micro-batches issues all its collectives and waits for none.
+What is left is local: waiting, summing, and setting `.grad`. It is done when the next backward
+begins, or as soon as anyone touches a gradient. One rank alone may therefore look at `.grad`.
+"""
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from yafsdp import kernels
 from yafsdp.engine import compat
+from yafsdp.engine.bucket import ReduceBucket
 from yafsdp.engine.flat import Flat
 from yafsdp.engine.pool import Pool
-from yafsdp.engine.settings import EngineOptions, wire_dtype
+from yafsdp.engine.publish import Publication
+from yafsdp.engine.settings import EngineOptions
 from yafsdp.engine.stats import Meter
-from yafsdp.engine.wire import Transfer, Wire
-
-
-class _Outbox:
-    """One flat's gradients on their way out of this rank."""
-
-    def __init__(self, flat: Flat, options: EngineOptions) -> None:
-        mesh, device = flat.settings.mesh, flat.settings.device
-        self.flat = flat
-        self.wire = Wire(mesh.get_group(mesh.ndim - 1), device)
-        self.replicas = None
-        if mesh.ndim == 2 and mesh.size(0) > 1:
-            self.replicas = Wire(mesh.get_group(0), device)
-        self.all_to_all = options.reduce == "all_to_all"
-        if options.reduce == "auto":
-            narrow = flat.compute_dtype.itemsize < flat.reduce_dtype.itemsize
-            self.all_to_all = self.wire.prefers_all_to_all(narrow)
-        self.dtype = wire_dtype(flat.compute_dtype, flat.reduce_dtype, self.all_to_all)
-        self.shape = flat.layout.ranks, flat.layout.shard_numel
-        self.grads: dict[int, torch.Tensor] = {}
-        # The buffer to send, once a backward kernel has asked to write into it.
-        self.buffer: torch.Tensor | None = None
-        self.sinks: dict[int, torch.Tensor] = {}
-        # Whole gradients that add up here while gradient sync is off.
-        self.unsynced: torch.Tensor | None = None
-        self.holds_unsynced = False
+from yafsdp.engine.wire import Transfer
 
 
 @dataclass
-class _Flight:
-    box: _Outbox
+class _Reduction:
+    """One flat's collective in flight, with the settings under which it was sent."""
+
+    bucket: ReduceBucket
     transfer: Transfer
-    sent: torch.Tensor
-    pieces: torch.Tensor
+    pieces: list[torch.Tensor]  # for each part, the rows that arrive
+    loans: list[tuple[Pool, torch.Tensor]]
     scale: float
+    last_hop: bool
+    all_reduce: bool  # whether the replicas add up their shards after this sum
 
 
 class Reducer:
     def __init__(
         self, flats: Sequence[Flat], meter: Meter, pool: Pool, options: EngineOptions
     ) -> None:
-        self.boxes = [_Outbox(flat, options) for flat in flats]
+        self.buckets = [ReduceBucket(flat, options, meter, pool) for flat in flats]
         self.context = ""
+        # Whether more micro-batches follow the running backward.
+        self.accumulating = False
         self._meter, self._pool = meter, pool
+        # Apart from the others, so that a small buffer never takes the place of a large one.
+        self._second_hop_pool = Pool(meter)
         self._limit = max((flat.settings.reduces_in_flight for flat in flats), default=1)
-        self._flights: deque[list[_Flight]] = deque()
-        self._flags: dict[int, torch.Tensor] = {}
+        # Each entry holds the reductions of one unit, and the oldest comes first.
+        self._first_hops: deque[list[_Reduction]] = deque()
+        self._second_hops: deque[list[_Reduction]] = deque()
+        self._flags: dict[object, torch.Tensor] = {}
+        # From `finish` to `settle`. See Note [Deferred gradients].
+        self._publications: list[Publication] | None = None
 
-    def sink(self, flat: int, index: int) -> torch.Tensor | None:
-        """The parameter's place in the buffer to send, for the first kernel that asks."""
-        box = self.boxes[flat]
-        if box.dtype != box.flat.compute_dtype or box.holds_unsynced:
-            return None
-        if box.buffer is None and box.flat.settings.sync_gradients:
-            box.buffer = self._pool.take(box.flat.name, box.shape, box.dtype)
-            box.sinks = dict(enumerate(box.flat.views(box.buffer)))
-        return box.sinks.pop(index, None)
+    def connect_peers(self) -> None:
+        chosen = (bucket for bucket in self.buckets if bucket.reduction != "reduce_scatter")
+        for wire in {wire.group: wire for bucket in chosen for wire in bucket.hops}.values():
+            wire.connect_peers()
 
-    def receive(self, flat: int, index: int, grad: torch.Tensor) -> None:
-        box = self.boxes[flat]
-        grad = grad.detach().to_dense()
-        box.grads[index] = box.grads[index] + grad if index in box.grads else grad
-        box.flat.gradients.used[index] = True
+    def release(self) -> None:
+        """Before another reducer takes this one's place."""
+        self.settle()
+        self._second_hop_pool.release()
+        for buffer in [*self._flags.values(), *(bucket.unsynced for bucket in self.buckets)]:
+            if buffer is not None:
+                self._meter.forget(buffer)
 
     def reduce(self, flats: Sequence[int]) -> None:
-        """Sends what a unit's flats have received; a gradient that is missing counts as zero."""
-        boxes = [self.boxes[flat] for flat in flats]
-        for box in boxes:
-            if box.holds_unsynced or not box.flat.settings.sync_gradients:
-                self._add_unsynced(box)
-        if boxes := [box for box in boxes if box.flat.settings.sync_gradients]:
-            self._land(keep=self._limit - 1)
-            self._flights.append([self._send(box) for box in boxes])
+        """Sends what a unit's flats have received."""
+        buckets = [self.buckets[flat] for flat in flats]
+        for bucket in buckets:
+            if bucket.holds_unsynced or not bucket.flat.settings.sync_gradients:
+                if not bucket.holds_unsynced:
+                    self._advance()  # prevents zeroing the sum while its last contents are sent
+                bucket.add_to_unsynced()
+        if buckets := [bucket for bucket in buckets if bucket.flat.settings.sync_gradients]:
+            self._advance(keep=self._limit - 1)
+            self._first_hops.append([self._send(bucket) for bucket in buckets])
 
     def finish(self) -> None:
-        """Ends a backward: sends what is left, waits for everything, and sets `.grad`."""
-        self._land()
-        for flat, box in enumerate(self.boxes):
-            settings = box.flat.settings
-            deferred = box.flat.gradients.awaits_all_reduce and settings.all_reduce
-            if box.grads or (settings.sync_gradients and (box.holds_unsynced or deferred)):
+        """Ends a backward: sends what is left, and sets `.grad` now or when it is needed."""
+        for flat, bucket in enumerate(self.buckets):
+            settings = bucket.flat.settings
+            postponed = bucket.awaits_all_reduce and settings.all_reduce
+            if bucket.grads or (settings.sync_gradients and (bucket.holds_unsynced or postponed)):
                 self.reduce([flat])
-            self._return_buffer(box)
-        self._land()
-        for box in self.boxes:
-            self._finish_all_reduce(box)
-        if any(box.flat.master.device != self._meter.device for box in self.boxes):
-            # Prevents the optimizer on the host from reading gradients that are still on the way.
-            torch.accelerator.synchronize()
-        self._publish()
+            bucket.return_buffer()
+        defers = self.accumulating and not any(map(_is_needed_now, self.buckets))
+        self._publications = self._start_publications()
+        if defers:
+            self._defer()
+        else:
+            self.settle()
+
+    def settle(self) -> None:
+        """Completes the last backward, if it has ended and that has not been done."""
+        publications, self._publications = self._publications, None
+        if publications is None:
+            return
+        for bucket in self.buckets:
+            bucket.flat.gradients.defer(None)
+        with torch.inference_mode(False), torch.no_grad():
+            self._advance()
+            self._sum_second_hops()
+            for bucket in self.buckets:
+                self._wait_all_reduce(bucket)
+            if any(bucket.flat.master.device != self._meter.device for bucket in self.buckets):
+                # Prevents the host from reading gradients that are still on the way to it.
+                torch.accelerator.synchronize()
+            for publication in publications:
+                publication.publish()
 
     def discard(self) -> None:
         """Forgets a backward that failed."""
-        while self._flights:
-            for flight in self._flights.popleft():
-                self._meter.wait(flight.transfer)
-                self._return_buffers(flight)
-        for box in self.boxes:
-            self._finish_all_reduce(box)
-            self._return_buffer(box)
-            box.grads, box.holds_unsynced = {}, False
-            box.flat.gradients.close()
-            box.flat.gradients.sq_norm_stamp = None
+        self.settle()
+        for queue in (self._first_hops, self._second_hops):
+            while queue:
+                for reduction in queue.popleft():
+                    self._meter.wait(reduction.transfer)
+                    _return_loans(reduction)
+        for bucket in self.buckets:
+            self._wait_all_reduce(bucket)
+            bucket.return_buffer()
+            bucket.grads, bucket.holds_unsynced = {}, False
+            bucket.is_due = bucket.awaits_all_reduce = False
+            bucket.flat.gradients.close()
+            bucket.flat.gradients.sq_norm_stamp = None
 
-    def _add_unsynced(self, box: _Outbox) -> None:
-        flat = box.flat
-        if box.unsynced is None:
-            buffer = self._meter.allocate(flat.layout.numel * flat.reduce_dtype.itemsize)
-            box.unsynced = buffer.view(flat.reduce_dtype).view(box.shape)
-        if not box.holds_unsynced:
-            self._land()  # prevents overwriting it while its last contents are being sent
-            box.unsynced.zero_()
-            box.holds_unsynced = True
-        views = flat.views(box.unsynced)
-        while box.grads:
-            index, grad = box.grads.popitem()
-            views[index].add_(grad)
+    # Hops.
 
-    def _send(self, box: _Outbox) -> _Flight:
-        flat, layout = box.flat, box.flat.layout
-        scale = 1 / (flat.settings.divide_factor or flat.settings.mesh.size())
-        segments: list[tuple[int, int, torch.Tensor | None]] = []
-        if box.holds_unsynced and box.unsynced is not None:
-            sent, box.holds_unsynced = box.unsynced, False
-        else:
-            if box.buffer is None:
-                box.buffer = self._pool.take(flat.name, box.shape, box.dtype)
-            sent, box.buffer, box.sinks = box.buffer, None, {}
-            segments += [(offset, length, None) for offset, length in layout.gaps]
-            places = enumerate(zip(layout.offsets, layout.numels, strict=True))
-            segments += [(offset, numel, box.grads.pop(i, None)) for i, (offset, numel) in places]
-        # A sum in fp16 could overflow unless its terms are scaled first.
-        early = scale if segments and sent.dtype == torch.float16 and not box.all_to_all else 1.0
-        if segments:
-            kernels.pack_gradients(sent.view(-1), segments, early)
-
-        shape = box.shape if box.all_to_all else (1, layout.shard_numel)
-        pieces = self._pool.take(flat.name, shape, sent.dtype)
-        collective = "all_to_all" if box.all_to_all else "reduce_scatter"
+    def _send(self, bucket: ReduceBucket) -> _Reduction:
+        flat, settings, wire = bucket.flat, bucket.flat.settings, bucket.hops[0]
+        sent, scale = bucket.pack(1 / (settings.divide_factor or settings.mesh.size()))
+        collective, rows = "all_to_all", wire.size
+        if bucket.reduction == "reduce_scatter":
+            collective, rows = "reduce_scatter", wire.partial_sums
+        received = self._pool.take(flat.name, (rows, sent.shape[1]), sent.dtype)
+        loans = [(self._pool, each) for each in (received, sent) if each is not bucket.unsynced]
+        pieces = flat.parts(received)
         event = f"{self.context} and reduces {flat.name} as {sent.dtype}"
-        transfer = Transfer(box.wire, event, collective, pieces, sent)
+        transfer = Transfer(wire, event, collective, pieces, flat.parts(sent))
         self._meter.stats.reduces += 1
         self._meter.stats.reduced_bytes += sent.nbytes
-        return _Flight(box, transfer, sent, pieces, scale / early)
+        bucket.awaits_all_reduce = bucket.replicas is not None and not settings.all_reduce
+        bucket.is_due, last_hop = not bucket.awaits_all_reduce, len(bucket.hops) == 1
+        return _Reduction(bucket, transfer, pieces, loans, scale, last_hop, settings.all_reduce)
 
-    def _land(self, keep: int = 0) -> None:
-        while len(self._flights) > keep:
-            for flight in self._flights.popleft():
-                # Prevents summing pieces that have not arrived, and reusing what is being sent.
-                self._meter.wait(flight.transfer)
-                self._add_to_shard(flight)
-                self._return_buffers(flight)
+    def _advance(self, keep: int = 0) -> None:
+        """Takes all but the newest `keep` units past their first hop."""
+        while len(self._first_hops) > keep:
+            # A second hop that stays in flight keeps the last, quick units from stalling on it.
+            self._sum_second_hops(keep=int(self.accumulating))
+            onward = []
+            for reduction in self._first_hops.popleft():
+                if reduction.last_hop:
+                    self._add_to_shard(reduction)
+                else:
+                    onward.append(self._send_across(reduction, background=False))
+            if onward:
+                self._second_hops.append(onward)
 
-    def _add_to_shard(self, flight: _Flight) -> None:
-        box, flat = flight.box, flight.box.flat
-        gradients, replicas = flat.gradients, box.replicas
-        self._finish_all_reduce(box)
+    def _sum_second_hops(self, keep: int = 0) -> None:
+        while len(self._second_hops) > keep:
+            for reduction in self._second_hops.popleft():
+                self._add_to_shard(reduction)
+
+    def _send_across(self, first: _Reduction, background: bool) -> _Reduction:
+        """Sums the node's pieces and starts the second hop. See Note [Two hops]."""
+        flat, (node, across) = first.bucket.flat, first.bucket.hops
+        pool, dtype = self._second_hop_pool, first.pieces[0].dtype
+        shape = across.size, flat.layout.shard_numel
+        sums, received = pool.take(flat.name, shape, dtype), pool.take(flat.name, shape, dtype)
+        outgoing, pieces = flat.parts(sums), flat.parts(received)
+        # A node's sum could overflow fp16, and its mean cannot.
+        early = 1 / node.size if dtype == torch.float16 else 1.0
+
+        def sum_node() -> None:
+            # Prevents summing pieces that have not arrived, and reusing what is being sent.
+            first.transfer.wait() if background else self._meter.wait(first.transfer)
+            for out, rows in zip(outgoing, first.pieces, strict=True):
+                kernels.sum_pieces(out.view(-1), rows, scale=early, accumulate=False)
+
+        loans = [(pool, sums), (pool, received)]
+        if background:
+            loans += first.loans
+        else:
+            sum_node()
+            _return_loans(first)
+        event = f"sends its node's sum of {flat.name} across nodes"
+        after = sum_node if background else None
+        transfer = Transfer(across, event, "all_to_all", pieces, outgoing, after=after)
+        scale = first.scale / early
+        return replace(
+            first, transfer=transfer, pieces=pieces, loans=loans, scale=scale, last_hop=True
+        )
+
+    # The gradient shard.
+
+    def _add_to_shard(self, reduction: _Reduction) -> None:
+        bucket, flat = reduction.bucket, reduction.bucket.flat
+        gradients, replicas = flat.gradients, bucket.replicas
+        # Prevents summing pieces that have not arrived, and reusing what is being sent.
+        self._meter.wait(reduction.transfer)
+        self._wait_all_reduce(bucket)
         shard, accumulate = gradients.begin()
-        if replicas is not None and not gradients.awaits_all_reduce:
+        if replicas is not None and not gradients.replicas_differ:
             # Every replica holds the earlier total, which the coming all-reduce must count once.
             accumulate &= replicas.rank == 0
-            gradients.awaits_all_reduce = True
+            gradients.replicas_differ = True
 
         target, staging = shard, None
-        if flat.settings.offloads or shard.device != flight.pieces.device:
+        if flat.settings.offloads or shard.device != self._meter.device:
             staging = self._pool.take(flat.name, (1, len(shard)), shard.dtype)
             target = staging[0].copy_(shard, non_blocking=True) if accumulate else staging[0]
-        sq_norm = gradients.sq_norm if replicas is None else None
-        kernels.sum_pieces(
-            target, flight.pieces, scale=flight.scale, accumulate=accumulate, sq_norm=sq_norm
-        )
+        sq_norms = gradients.sq_norms if replicas is None else []
+        parts = zip(flat.shard_parts(target), reduction.pieces, strict=True)
+        for number, (out, pieces) in enumerate(parts):
+            sq_norm = sq_norms[number] if sq_norms else None
+            kernels.sum_pieces(
+                out, pieces, scale=reduction.scale, accumulate=accumulate, sq_norm=sq_norm
+            )
         gradients.sq_norm_stamp = None
-        if replicas is not None and flat.settings.all_reduce:
+        if replicas is not None and reduction.all_reduce:
             event = f"adds up the replicas of {flat.name}"
-            gradients.all_reduce = Transfer(replicas, event, "all_reduce", target)
-            gradients.awaits_all_reduce = False
+            gradients.all_reduce = Transfer(replicas, event, "all_reduce", [target])
+            gradients.replicas_differ = False
         if staging is not None:
-            self._finish_all_reduce(box)
+            self._wait_all_reduce(bucket)
             shard.copy_(target, non_blocking=True)
             self._pool.give(flat.name, staging)
-        if sq_norm is not None:
+        if sq_norms:
             gradients.note_sq_norm()
+        _return_loans(reduction)
 
-    def _finish_all_reduce(self, box: _Outbox) -> None:
-        gradients = box.flat.gradients
+    def _wait_all_reduce(self, bucket: ReduceBucket) -> None:
+        gradients = bucket.flat.gradients
         if (transfer := gradients.all_reduce) is not None:
             gradients.all_reduce = None
             self._meter.wait(transfer)  # prevents reading or adding to a shard in mid-sum
 
-    def _return_buffer(self, box: _Outbox) -> None:
-        if box.buffer is not None:
-            self._pool.give(box.flat.name, box.buffer)
-            box.buffer, box.sinks = None, {}
+    # The end of a backward.
 
-    def _return_buffers(self, flight: _Flight) -> None:
-        self._pool.give(flight.box.flat.name, flight.pieces)
-        if flight.sent is not flight.box.unsynced:
-            self._pool.give(flight.box.flat.name, flight.sent)
+    def _start_publications(self) -> list[Publication]:
+        by_mesh: dict[object, list[ReduceBucket]] = {}
+        for bucket in self.buckets:
+            if bucket.is_due:
+                bucket.is_due = False
+                by_mesh.setdefault(bucket.flat.settings.mesh, []).append(bucket)
+        publications = []
+        for mesh, buckets in by_mesh.items():
+            count = sum(len(bucket.flat.parameters) for bucket in buckets)
+            if (mesh, count) not in self._flags:
+                self._flags[mesh, count] = self._meter.allocate(4 * count).view(torch.int32)
+            publications.append(Publication(buckets, self._flags[mesh, count], self._meter))
+        return publications
 
-    def _publish(self) -> None:
-        by_mesh: dict[object, list[_Outbox]] = {}
-        for box in self.boxes:
-            if box.flat.gradients.open and not box.flat.gradients.awaits_all_reduce:
-                by_mesh.setdefault(box.flat.settings.mesh, []).append(box)
-        for boxes in by_mesh.values():
-            used = iter(self._used_anywhere(boxes))
-            for flat in (box.flat for box in boxes):
-                flags = [next(used) or flat.settings.zero_unused for _ in flat.parameters]
-                flat.gradients.publish(flags)
-                for parameter in (p for p in flat.parameters if p.grad is not None):
-                    for hook in compat.post_accumulate_hooks(parameter):
-                        hook(parameter)
+    def _defer(self) -> None:
+        """Issues the last second hops without waiting for the first."""
+        while self._first_hops:
+            unit = self._first_hops.popleft()
+            self._second_hops.append(
+                [each if each.last_hop else self._send_across(each, True) for each in unit]
+            )
+        for bucket in self.buckets:
+            bucket.flat.gradients.defer(self.settle)
 
-    def _used_anywhere(self, boxes: list[_Outbox]) -> list[bool]:
-        """Only a rank that lacks a gradient reads the answer, and so waits for its device."""
-        used = [flag for box in boxes for flag in box.flat.gradients.used]
-        if len(used) not in self._flags:
-            self._flags[len(used)] = self._meter.allocate(4 * len(used)).view(torch.int32)
-        flags = self._flags[len(used)].fill_(1)
-        if not all(used):
-            flags.copy_(torch.tensor(used), non_blocking=True)
-        for wire in (boxes[0].wire, boxes[0].replicas):
-            if wire is not None:
-                event = f"ends a backward with {len(used)} gradients, from {boxes[0].flat.name} on"
-                self._meter.wait(Transfer(wire, event, "all_reduce", flags))
-        wanted = [parameter.requires_grad for box in boxes for parameter in box.flat.parameters]
-        return used if used == wanted else [bool(count) for count in flags.tolist()]
+
+def _is_needed_now(bucket: ReduceBucket) -> bool:
+    """Whether replicas, another model, a plain view or a hook would miss a deferred sum."""
+    flat = bucket.flat
+    return (
+        (bucket.replicas is not None and bucket.is_due)
+        or flat.shared
+        or flat.gradients.is_lent
+        or any(map(compat.post_accumulate_hooks, flat.parameters))
+    )
+
+
+def _return_loans(reduction: _Reduction) -> None:
+    for pool, loan in reduction.loans:
+        pool.give(reduction.bucket.flat.name, loan)

@@ -38,6 +38,10 @@ class Residence:
         self._reduce_plan: object = None
         self._stamps: list[Stamp] = []
         self._name_units()
+        for flat in self.flats:
+            if not any(flat.settings is unit.settings for unit in self.units):
+                flat.gradients.settle()
+                flat.shared = True
 
     def announce(self, context: str) -> None:
         self.gatherer.context = self.reducer.context = context
@@ -97,8 +101,8 @@ class Residence:
             for unit, flats, level in zip(self.units, self.flats_of, self._levels, strict=True)
         ]
         depth = max(max(len(u.forward_prefetch), len(u.backward_prefetch), 1) for u in self.units)
-        second_meshes = [unit.settings.second_mesh is None for unit in self.units]
-        plan = dtypes, shapes, depth, second_meshes, options.memory_budget, options.quantize_gathers
+        neighbours = [unit.settings.neighbours is None for unit in self.units]
+        plan = dtypes, shapes, depth, neighbours, options.memory_budget, options.quantize_gathers
         # The old slots serve any settings but a new dtype, at the cost of a few more gathers.
         waits = self.awaiting_backward and self._gather_plan and self._gather_plan[0] == dtypes
         if plan != self._gather_plan and not waits:
@@ -117,13 +121,16 @@ class Residence:
         }
         if (dtypes, options.reduce) != self._reduce_plan:
             first = self._reduce_plan is None
-            if not first and any(box.holds_unsynced for box in self.reducer.boxes):
+            if not first and any(bucket.holds_unsynced for bucket in self.reducer.buckets):
                 raise RuntimeError("the dtype or the reduction changed while gradient sync was off")
-            self.reducer = Reducer(self.flats, self.meter, self._pool, options)
-            self._reduce_plan = dtypes, options.reduce
+            reducer = Reducer(self.flats, self.meter, self._pool, options)
+            if not first:
+                self.reducer.release()
+            self.reducer, self._reduce_plan = reducer, (dtypes, options.reduce)
             if first:
                 self._check_ranks_agree()
                 self._match_replicas()
+            reducer.connect_peers()
 
     def _name_units(self) -> None:
         self._paths: dict[int, str] = {}
@@ -137,15 +144,12 @@ class Residence:
                 flat.name = unit.name + (f" (part {number + 1})" if number else "")
 
     def _check_ranks_agree(self) -> None:
-        wires = [wire for box in self.reducer.boxes for wire in (box.wire, box.replicas)]
-        wires += [seat.second[0] for seat in self.gatherer.seats if seat.second]
+        wires = [wire for each in self.reducer.buckets for wire in (each.wire, each.replicas)]
         self.agreements = list(dict.fromkeys(wire.agreement for wire in wires if wire))
         lines = [line for unit in self.units for line in self._describe(unit.flats)]
         lines += [f"has the unit {unit.name}" for unit in self.units]
         lines += [f"gathers into {self.schedule.slots}"]
-        lines += [
-            f"reduces {b.flat.name} with all_to_all={b.all_to_all}" for b in self.reducer.boxes
-        ]
+        lines += [f"reduces {each.flat.name} by {each.reduction}" for each in self.reducer.buckets]
         for agreement in self.agreements:
             agreement.check_model(lines)
         if self.agreements and (number := self.agreements[0].models) > 1:
@@ -155,11 +159,11 @@ class Residence:
 
     def _match_replicas(self) -> None:
         """As DDP does. Replicas that were initialised from different seeds would never meet."""
-        for box in self.reducer.boxes:
-            if box.replicas is not None:
-                shard = box.flat.master.to(self.meter.device)
-                dist.broadcast(shard, group=box.replicas.group, group_src=0)
-                box.flat.master.copy_(shard)
+        for flat in self.flats:
+            if (replicas := flat.settings.groups.replicas) is not None:
+                shard = flat.master.to(self.meter.device)
+                dist.broadcast(shard, group=replicas, group_src=0)
+                flat.master.copy_(shard)
         self._stamps = [flat.watch.stamp() for flat in self.flats]
 
     def _describe(self, flats: Sequence[Flat]) -> list[str]:

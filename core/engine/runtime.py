@@ -120,10 +120,12 @@ class Engine:
         residence.announce(f"runs the {phase.value} of {unit.name}")
         with torch.no_grad():
             residence.schedule.visit((call.unit, phase), self._running(), ahead)
-        # Aliases, so that a module which assigns to `weight.data` cannot move the seat's own.
-        seats = (residence.gatherer.seats[flat] for flat in residence.flats_of[call.unit])
-        weights: Weights = [[weight.detach() for weight in seat.weights] for seat in seats]
-        if phase is not Phase.INFERENCE:
+        seats = residence.gatherer.seats
+        weights: Weights = [seats[flat].weights for flat in residence.flats_of[call.unit]]
+        if phase is Phase.INFERENCE:
+            # Aliases, so that a module which assigns to `weight.data` cannot move the seat's own.
+            weights = [[weight.detach() for weight in tensors] for tensors in weights]
+        else:
             # In backward only recomputation uses these, and its gate does not end the call.
             ends = functools.partial(self._play, call.tape, call.begin)
             then = ends if phase is Phase.FORWARD else self._join_backward
@@ -161,15 +163,19 @@ class Engine:
     def _differentiable(
         self, unit: int, weights: Weights, then: Callable[[], None], call: Call | None = None
     ) -> Weights:
-        """Routes the trainable weights' gradients to the reducer, and calls `then` after that."""
+        """Aliases of `weights`. Their gradients go to the reducer, and `then` is called after."""
         places = [
             (position, flat, index)
             for position, flat in enumerate(self.residence.flats_of[unit])
             for index, parameter in enumerate(self._flats[flat].parameters)
             if parameter.requires_grad
         ]
+        result = [
+            [w if p.requires_grad else w.detach() for w, p in zip(ws, flat.parameters, strict=True)]
+            for ws, flat in zip(weights, self._units[unit].flats, strict=True)
+        ]
         if not places:
-            return weights
+            return list(result)
 
         def deliver(grads: Sequence[torch.Tensor | None]) -> None:
             self._join_backward()
@@ -177,11 +183,10 @@ class Engine:
                 self._require_presence(unit, grads)
             for (_, flat, index), grad in zip(places, grads, strict=True):
                 if grad is not None:
-                    self.residence.reducer.receive(flat, index, grad)
+                    self.residence.reducer.buckets[flat].receive(index, grad)
             then()
 
         aliases = differentiable([weights[position][i] for position, _, i in places], deliver)
-        result = [list(tensors) for tensors in weights]
         for (position, flat, index), alias in zip(places, aliases, strict=True):
             result[position][index] = alias
             alias.grad_sink = functools.partial(self._sink, call, flat, index)  # type: ignore[attr-defined]
@@ -203,7 +208,7 @@ class Engine:
 
         def deliver(index: int, grad: torch.Tensor) -> None:
             self._join_backward()
-            self.residence.reducer.receive(flat, index, grad)
+            self.residence.reducer.buckets[flat].receive(index, grad)
 
         with torch.inference_mode(False):
             leaves = [weight.detach() for weight in self.residence.gatherer.seats[flat].weights]
@@ -216,7 +221,7 @@ class Engine:
         # Only within the call's own backward is the buffer sure not to be sent before its gate.
         if call is None or not call.in_backward or torch.is_grad_enabled():
             return None
-        return self.residence.reducer.sink(flat, index)
+        return self.residence.reducer.buckets[flat].sink(index)
 
     def _hook(self, call: Call, output: torch.Tensor) -> torch.Tensor:
         for node in compat.nodes_since(call.first_node, output):
@@ -280,7 +285,9 @@ class Engine:
             return
         self._recover()
         syncs = all(unit.settings.sync_gradients for unit in self._units)
-        self.residence.schedule.accumulating = not (syncs and self._units[0].is_last_backward)
+        accumulating = not (syncs and self._units[0].is_last_backward)
+        self.residence.reducer.settle()
+        self.residence.schedule.accumulating = self.residence.reducer.accumulating = accumulating
         self._builds_graph = False
         callback = functools.partial(self._end_backward)
         self._backward = weakref.ref(callback, lambda _: self._abandon_backward())

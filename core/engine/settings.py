@@ -4,19 +4,26 @@ from dataclasses import dataclass
 from typing import Literal
 
 import torch
+import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
+
+from yafsdp.engine.agreement import agreement_of
+from yafsdp.engine.groups import Groups
+from yafsdp.engine.topology import Reduction
+from yafsdp.engine.wire import Wire
 
 
 @dataclass
 class UnitSettings:
     mesh: DeviceMesh
+    groups: Groups
     device: torch.device
     precision: MixedPrecisionPolicy
     offload: OffloadPolicy
     reshard_after_forward: bool | None
-    # With an integer reshard_after_forward: a mesh whose rows hold the second shards.
-    second_mesh: DeviceMesh | None = None
+    # With an integer reshard_after_forward: the ranks that share the second shards.
+    neighbours: dist.ProcessGroup | None = None
     reshard_after_backward: bool = True
     unshard_in_backward: bool = True
     sync_gradients: bool = True
@@ -34,19 +41,18 @@ class UnitSettings:
         wanted = isinstance(self.offload, CPUOffloadPolicy) and self.offload.pin_memory
         return wanted and device.type == "cpu" and self.device.type != "cpu"
 
+    def wire(self, group: dist.ProcessGroup, dim: int = -1) -> Wire:
+        """For a group that is derived from the mesh's along `dim`."""
+        parent = self.mesh.get_group(dim % self.mesh.ndim)
+        return Wire(group, self.device, agreement_of(parent, self.device))
+
+    def replica_wire(self) -> Wire | None:
+        return None if self.groups.replicas is None else self.wire(self.groups.replicas, dim=0)
+
 
 @dataclass(frozen=True)
 class EngineOptions:
     memory_budget: int = 0
-    reduce: Literal["auto", "all_to_all", "reduce_scatter"] = "auto"
+    reduce: Literal["auto"] | Reduction = "auto"
     quantize_gathers: bool = False
     time_waits: bool = False
-
-
-def wire_dtype(compute: torch.dtype, reduce: torch.dtype, all_to_all: bool) -> torch.dtype:
-    """The dtype in which gradients travel.
-
-    Gradients are born in the compute dtype. All-to-all only moves them and sums in fp32
-    afterwards, so widening them first would double the traffic and change nothing.
-    """
-    return compute if all_to_all and compute.itemsize < reduce.itemsize else reduce

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from yafsdp.engine.wire import Transfer
+from yafsdp.engine.wire import Transfer, profiled
 
 
 @dataclasses.dataclass
@@ -41,7 +41,7 @@ class Meter:
         self.stats.buffer_bytes -= buffer.nbytes
 
     def wait(self, transfer: Transfer) -> None:
-        with torch.profiler.record_function("yafsdp::wait"):
+        with profiled("wait"):
             if not self.time_waits:
                 transfer.wait()
             elif self.device.type == "cpu":

@@ -1,7 +1,7 @@
 """The tensor that stands for a sharded parameter, its gradient or its optimizer state."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from yafsdp.engine import compat
+from yafsdp.engine.topology import shard_index
 
 
 @dataclass(frozen=True)
@@ -18,13 +19,17 @@ class Split:
     """How rows are dealt out along a mesh's last dimension; no bounds means all have all."""
 
     mesh: DeviceMesh
-    bounds: tuple[int, ...] | None = None
+    bounds: tuple[int, ...] | None = None  # in the order of the shards
+    nodes: int = 1  # decides which rank holds which shard; see Note [Two hops]
 
     @functools.cached_property
     def rows(self) -> range:
+        return self.rows_of(self.mesh.get_local_rank(self.mesh.ndim - 1))
+
+    def rows_of(self, rank: int) -> range:
         assert self.bounds is not None
-        rank = self.mesh.get_local_rank(self.mesh.ndim - 1)
-        return range(self.bounds[rank], self.bounds[rank + 1])
+        shard = shard_index(rank, len(self.bounds) - 1, self.nodes)
+        return range(self.bounds[shard], self.bounds[shard + 1])
 
     @property
     def group(self) -> dist.ProcessGroup:
@@ -38,6 +43,9 @@ class Split:
 
 
 class Observer(Protocol):
+    before_access: Callable[[], None] | None
+    before_grad: Callable[[], None] | None
+
     def wrote(self) -> None: ...
 
     def lend(self) -> None: ...
@@ -91,6 +99,27 @@ class ShardedTensor(compat.DistributedTensor):
     def observer(self) -> Observer | None:
         return self._memory.observer
 
+    @property
+    def grad(self) -> torch.Tensor | None:
+        self._settle_grad()
+        return compat.tensor_grad.__get__(self)
+
+    @grad.setter
+    def grad(self, value: torch.Tensor | None) -> None:
+        self._settle_grad()
+        compat.tensor_grad.__set__(self, value)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    _grad = grad  # type: ignore[assignment]
+
+    def _settle_grad(self) -> None:
+        """See Note [Deferred gradients]."""
+        if (observer := self._memory.observer) is not None and observer.before_grad is not None:
+            observer.before_grad()
+
     def alias(self) -> "ShardedTensor":
         alias = self.like(self.piece())
         alias._memory = self._memory
@@ -112,6 +141,8 @@ class ShardedTensor(compat.DistributedTensor):
 
     def piece(self) -> torch.Tensor:
         """This rank's rows, for reading only."""
+        if (observer := self._memory.observer) is not None and observer.before_access is not None:
+            observer.before_access()
         return self._memory.piece
 
     def write_piece(self, rows: torch.Tensor) -> None:
@@ -128,7 +159,8 @@ class ShardedTensor(compat.DistributedTensor):
         whole = local.new_empty(self.shape, device=device)
         split.cut(whole).copy_(local)
         for rank in range(len(split.bounds) - 1):
-            rows = torch.atleast_1d(whole)[split.bounds[rank] : split.bounds[rank + 1]]
+            held = split.rows_of(rank)
+            rows = torch.atleast_1d(whole)[held.start : held.stop]
             if rows.numel() and not local.is_meta:
                 dist.broadcast(rows, group=split.group, group_src=rank)
         return whole.to(local.device)
@@ -149,7 +181,9 @@ class ShardedTensor(compat.DistributedTensor):
     @property
     def placements(self) -> tuple[Placement, ...]:
         bounds = self.split_rule.bounds
-        last = Replicate() if bounds is None else compat.Rows(bounds)
+        # torch cuts what it loads into a meta tensor by these, and `whole_of` joins it again.
+        nodes = 1 if self.is_meta else self.split_rule.nodes
+        last = Replicate() if bounds is None else compat.Rows(bounds, nodes)
         return (*[Replicate()] * (self.device_mesh.ndim - 1), last)
 
     def to_local(self) -> torch.Tensor:
@@ -200,7 +234,8 @@ class ShardedTensor(compat.DistributedTensor):
         # The piece is a view of a flat buffer, all of which would otherwise be saved.
         split = self.split_rule
         rows = None if split.bounds is None else (self.rows.start, self.rows.stop)
-        return _unpickle, (self.piece().clone(), tuple(self.shape), split.mesh, split.bounds, rows)
+        local, shape = self.piece().clone(), tuple(self.shape)
+        return _unpickle, (local, shape, split.mesh, split.bounds, rows, split.nodes)
 
     def __tensor_flatten__(self) -> tuple[list[str], Split]:
         return ["_local_tensor"], self.split_rule
@@ -266,18 +301,18 @@ def whole_of(tensor: torch.Tensor) -> torch.Tensor:
     if type(last) not in (Shard, compat.Rows) or not last.is_shard(0) or set(outer) - {Replicate()}:
         return detached.full_tensor()
     # When torch loads into a model on the meta device, it labels our uneven pieces Shard(0).
-    local, split = detached.to_local(), Split(mesh)
-    counts = torch.zeros(split.group.size(), dtype=torch.int64, device=mesh.device_type)
-    counts[split.group.rank()] = len(local)
-    dist.all_reduce(counts, group=split.group)
-    split = Split(mesh, (0, *counts.cumsum(0).tolist()))
+    local, group, nodes = detached.to_local(), Split(mesh).group, getattr(last, "nodes", 1)
+    counts = torch.zeros(group.size(), dtype=torch.int64, device=mesh.device_type)
+    counts[shard_index(group.rank(), group.size(), nodes)] = len(local)
+    dist.all_reduce(counts, group=group)
+    split = Split(mesh, (0, *counts.cumsum(0).tolist()), nodes)
     return ShardedTensor(local, tensor.shape, split).whole()
 
 
 def _unpickle(
-    local: torch.Tensor, shape: Any, mesh: DeviceMesh, bounds: Any, rows: Any
+    local: torch.Tensor, shape: Any, mesh: DeviceMesh, bounds: Any, rows: Any, nodes: int = 1
 ) -> ShardedTensor:
-    split = Split(mesh, bounds)
+    split = Split(mesh, bounds, nodes)
     if rows is not None and rows != (split.rows.start, split.rows.stop):
         raise ValueError(
             f"rank {dist.get_rank()} was given another rank's part of a sharded tensor; "

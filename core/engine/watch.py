@@ -1,5 +1,6 @@
 """Tells whether a flat buffer may have changed since a given moment."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -22,21 +23,24 @@ class Watch:
 
     def __init__(self, buffer: torch.Tensor, owner: Any = None, writes: int = 0) -> None:
         self.owner = owner
+        self.buffer = buffer
+        # To call before the buffer, or a `.grad` of its tensors, is touched.
+        self.before_access: Callable[[], None] | None = None
+        self.before_grad: Callable[[], None] | None = None
         self._writes = writes
-        self._buffer = buffer
         self._own_aliases = compat.aliases(buffer)
         self._loans = 0
-        self._lent = False
+        self.lent = False
 
     def wrote(self) -> None:
         self._writes += 1
 
     def lend(self) -> None:
-        self._lent = True
+        self.lent = True
 
     def stamp(self) -> Stamp:
         """Equal stamps mean equal contents."""
-        if self._lent:
+        if self.lent:
             self._loans += 1
-            self._lent = compat.aliases(self._buffer) > self._own_aliases
-        return Stamp(self._writes + compat.version(self._buffer), self._loans)
+            self.lent = compat.aliases(self.buffer) > self._own_aliases
+        return Stamp(self._writes + compat.version(self.buffer), self._loans)

@@ -3,19 +3,22 @@
 Note [Order comes from handles]
 Each collective is issued asynchronously and later waited for. NCCL starts it after the work that
 the current stream holds at issue, and `wait()` makes the current stream wait for it. So between
-issue and wait nothing may touch its output or write its input, and that is the only rule: there
-is no stream of our own, and what is right on gloo is right on CUDA.
+issue and wait nothing may touch its output or write its input, and that is the only rule: what is
+right on gloo is right on CUDA.
 """
 
-import os
-from collections.abc import Sequence
-from typing import Protocol
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
 
 from yafsdp.engine import compat
-from yafsdp.engine.agreement import RankMismatchError, agreement_of
+from yafsdp.engine.agreement import Agreement, RankMismatchError
 
 # Keeps the engine's messages apart from a program's own sends on the same group.
 _TAG = 0x7A_F5D9
@@ -25,74 +28,144 @@ class Handle(Protocol):
     def wait(self) -> object: ...
 
 
-def prefers_all_to_all(nodes: int, ranks: int, narrow: bool) -> bool:
-    """Whether NCCL reduces faster by all-to-all and a local sum than by reduce-scatter.
+class _Then(NamedTuple):
+    """A handle that is a function to call."""
 
-    All-to-all pays when it lets gradients travel `narrow`er than they are summed. But it sends
-    nearly every rank's whole buffer off the node, where a ring sends one buffer a node.
-    """
-    return narrow and (nodes == 1 or ranks <= 2 * nodes)
+    wait: Callable[[], object]
+
+
+def wait_all(handles: Sequence[Handle]) -> None:
+    for handle in handles:
+        handle.wait()
+
+
+def profiled(name: str) -> contextlib.AbstractContextManager[Any]:
+    """A range in the profiler's trace. Opening one costs as much as issuing a collective."""
+    if compat.profiling():
+        return torch.profiler.record_function(f"yafsdp::{name}")
+    return contextlib.nullcontext()
 
 
 class Wire:
-    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
-        self.group = group
+    """`agreement` is that of the mesh's group, whose ranks all issue the same collectives."""
+
+    def __init__(
+        self, group: dist.ProcessGroup, device: torch.device, agreement: Agreement
+    ) -> None:
+        self.group, self.agreement, self._device = group, agreement, device
         self.rank, self.size = group.rank(), group.size()
-        self.agreement = agreement_of(group, device)
-        self._gloo = compat.backend_name(group, device) == "gloo"
+        self.gloo = compat.backend_name(group, device) == "gloo"
         # gloo's collectives go through buffers and threads of their own. Its sends do not, but
         # take only host memory.
-        self._pairwise = self._gloo and device.type == "cpu"
-        # Without torchrun, a rank may see only its own GPU; most nodes have eight.
-        per_node = int(os.environ.get("LOCAL_WORLD_SIZE", 8))
-        self._nodes = len({rank // per_node for rank in dist.get_process_group_ranks(group)})
+        self._pairwise = self.gloo and device.type == "cpu"
+        # The rows that a reduce-scatter leaves to be added up.
+        self.partial_sums = max(1, self.size - 1) if self._pairwise else 1
 
-    def prefers_all_to_all(self, narrow: bool) -> bool:
-        return self._gloo or prefers_all_to_all(self._nodes, self.size, narrow)
+    def issue(self, collective: str, *operands: Sequence[torch.Tensor]) -> Sequence[Handle]:
+        """One collective on each part of a flat, in a single call where there is one."""
+        if len(operands[0]) > 1 and not self._pairwise and collective in compat.COALESCED:
+            flat = ([tensor.view(-1) for tensor in tensors] for tensors in operands)
+            return [getattr(self.group, compat.COALESCED[collective])(*flat)]
+        return list(itertools.chain.from_iterable(map(getattr(self, collective), *operands)))
 
     def all_gather(self, out: torch.Tensor, shard: torch.Tensor) -> Sequence[Handle]:
         """`out` is [ranks, n]. `shard` is [n], and may be this rank's row of `out`."""
         if self._pairwise:
-            return self._exchange(out, [shard] * self.size)
+            out[self.rank].copy_(shard)
+            return self._exchange(out.unbind(), [shard] * self.size)
         return [compat.all_gather(out.view(-1), shard, self.group, async_op=True)]
 
     def all_to_all(self, out: torch.Tensor, pieces: torch.Tensor) -> Sequence[Handle]:
         """Both are [ranks, n]; row r of `out` comes from rank r."""
         if self._pairwise:
-            return self._exchange(out, pieces.unbind())
+            out[self.rank].copy_(pieces[self.rank])
+            return self._exchange(out.unbind(), pieces.unbind())
         return [dist.all_to_all_single(out, pieces, group=self.group, async_op=True)]
 
-    def _exchange(self, out: torch.Tensor, pieces: Sequence[torch.Tensor]) -> Sequence[Handle]:
-        """Sends piece r to rank r. Messages between two ranks arrive in the order of issue."""
-        peers = [(self.rank + step) % self.size for step in range(1, self.size)]
-        out[self.rank].copy_(pieces[self.rank])
-        # Sends go first: gloo's socket thread spins on data that arrives while a send is written.
-        sends = [self.group.send([pieces[peer]], peer, _TAG) for peer in peers]
-        return sends + [self.group.recv([out[peer]], peer, _TAG) for peer in reversed(peers)]
-
     def reduce_scatter(self, out: torch.Tensor, pieces: torch.Tensor) -> Sequence[Handle]:
-        """`out` is [1, n] and `pieces` is [ranks, n]."""
-        flat = out.view(-1), pieces.view(-1)
-        return [compat.reduce_scatter(*flat, group=self.group, async_op=True)]
+        """`pieces` is [ranks, n]. The rows of `out` [partial_sums, n] add up to this rank's sum."""
+        if not self._pairwise or self.size == 1:
+            flat = out.view(-1), pieces.view(-1)
+            return [compat.reduce_scatter(*flat, group=self.group, async_op=True)]
+        rows, own = list(out.unbind()), pieces[self.rank]
+        rows.insert(self.rank, own)
+        return [*self._exchange(rows, pieces.unbind()), _Then(lambda: out[0].add_(own))]
 
     def all_reduce(self, values: torch.Tensor) -> Sequence[Handle]:
         return [dist.all_reduce(values, group=self.group, async_op=True)]
 
+    def _exchange(
+        self, out: Sequence[torch.Tensor], pieces: Sequence[torch.Tensor]
+    ) -> Sequence[Handle]:
+        """Sends piece r to each peer r. Messages between two ranks arrive in the order of issue."""
+        peers = [(self.rank + step) % self.size for step in range(1, self.size)]
+        # Sends go first: gloo's socket thread spins on data that arrives while a send is written.
+        sends = [self.group.send([pieces[peer]], peer, _TAG) for peer in peers]
+        return sends + [self.group.recv([out[peer]], peer, _TAG) for peer in reversed(peers)]
+
+    def connect_peers(self) -> None:
+        """NCCL's first all-to-all allocates gigabytes, which must not happen at the peak."""
+        if not self.gloo and self.size > 1:
+            out, pieces = torch.zeros(2, self.size, 64, device=self._device)
+            wait_all(self.all_to_all(out, pieces))
+
+    def in_background(self, issue: Callable[[], Sequence[Handle]]) -> Sequence[Handle]:
+        """Runs `issue`, which waits before it issues, without holding up the computation.
+
+        A wait blocks the host on gloo and a stream on NCCL, so that one is replaced. The returned
+        handles come after all that `issue` did. Until they are waited for, nothing else may be
+        issued on this wire.
+        """
+        if self._pairwise:
+            future = _background_thread().submit(torch.no_grad()(issue))
+            return [_Then(lambda: wait_all(future.result()))]
+        module, stream = torch.get_device_module(self._device), _background_stream(self._device)
+        # Prevents writing to buffers that the compute stream is still reading.
+        stream.wait_stream(module.current_stream(self._device))
+        with module.stream(stream):
+            return issue()
+
+
+@functools.cache
+def _background_thread() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, thread_name_prefix="yafsdp")
+
+
+@functools.cache
+def _background_stream(device: torch.device) -> Any:
+    with torch.accelerator.device_index(device.index) if device.index else contextlib.nullcontext():
+        return torch.get_device_module(device).Stream(priority=-1)
+
 
 class Transfer:
-    """One collective in flight, issued only once the ranks agree on it."""
+    """One collective in flight, issued only once the ranks agree on it.
 
-    def __init__(self, wire: Wire, event: str, collective: str, *tensors: torch.Tensor) -> None:
+    Each operand is a list with a tensor for each part. `after` runs first, in the background.
+    """
+
+    def __init__(
+        self,
+        wire: Wire,
+        event: str,
+        collective: str,
+        *operands: Sequence[torch.Tensor],
+        after: Callable[[], None] | None = None,
+    ) -> None:
         self._wire, self._event = wire, event
         wire.agreement.check(event)
-        with torch.profiler.record_function(f"yafsdp::{collective}"):
-            self._handles: Sequence[Handle] = getattr(wire, collective)(*tensors)
+
+        def issue() -> Sequence[Handle]:
+            if after is not None:
+                after()
+            with profiled(collective):
+                return wire.issue(collective, *operands)
+
+        self._handles = issue() if after is None else wire.in_background(issue)
 
     def wait(self) -> None:
         handles, self._handles = self._handles, ()
         try:
-            for handle in handles:
-                handle.wait()
+            wait_all(handles)
         except RuntimeError as error:
             here = f"rank {dist.get_rank()} {self._event}"
             if (other := self._wire.agreement.deserter()) is not None:

@@ -9,8 +9,7 @@ import torch
 from yafsdp import models
 from yafsdp.engine.layout import Layout, Shape, plan_layout
 from yafsdp.engine.schedule import Slots, UnitShape, plan_slots
-from yafsdp.engine.settings import wire_dtype
-from yafsdp.engine.wire import prefers_all_to_all
+from yafsdp.engine.topology import Topology, choose_reduction, wire_dtype
 from yafsdp.planning.machine import Group, Machine
 from yafsdp.planning.setting import Setting
 
@@ -113,11 +112,10 @@ def shard(setting: Setting, machine: Machine, reference: bool = False) -> Sharde
     )
     sizes = [flat.layout.numel * dtype.itemsize for flat in flats]
 
-    all_to_all = setting.reduce == "all_to_all"
-    if setting.reduce == "auto":
-        nodes, narrow = machine.nodes_of(shards), dtype.itemsize < 4
-        all_to_all = not machine.gpu.cuda or prefers_all_to_all(nodes, shards.size, narrow)
-    wire = wire_dtype(dtype, torch.float32, all_to_all)
+    topology = Topology(shards.size, machine.nodes_of(shards), even=True)
+    dtypes = dtype, torch.float32
+    reduction = choose_reduction(setting.reduce, topology, *dtypes, gloo=not machine.gpu.cuda)
+    wire = wire_dtype(*dtypes, reduction)
     has_kernels = setting.fused and not setting.compile and setting.model.llama is not None
     return Sharded(
         units=units,
@@ -128,7 +126,7 @@ def shard(setting: Setting, machine: Machine, reference: bool = False) -> Sharde
         shards=shards,
         replicas=replicas,
         neighbours=neighbours,
-        all_to_all=all_to_all,
+        all_to_all=reduction != "reduce_scatter",
         wire=wire,
         sinks=has_kernels and wire == dtype,
         quantized=setting.quantize_gathers,

@@ -1,0 +1,92 @@
+"""A flat's unsharded gradients on this rank, until they are sent."""
+
+import torch
+
+from yafsdp import kernels
+from yafsdp.engine.flat import Flat
+from yafsdp.engine.pool import Pool
+from yafsdp.engine.settings import EngineOptions
+from yafsdp.engine.stats import Meter
+from yafsdp.engine.topology import choose_reduction, wire_dtype
+from yafsdp.kernels.pack import Segment
+
+
+class ReduceBucket:
+    def __init__(self, flat: Flat, options: EngineOptions, meter: Meter, pool: Pool) -> None:
+        settings = flat.settings
+        self.flat, self._meter, self._pool = flat, meter, pool
+        self.wire = settings.wire(settings.groups.shards)
+        self.replicas = settings.replica_wire()
+        dtypes = flat.compute_dtype, flat.reduce_dtype
+        topology = settings.groups.topology
+        self.reduction = choose_reduction(options.reduce, topology, *dtypes, self.wire.gloo)
+        self.dtype = wire_dtype(*dtypes, self.reduction)
+        self.hops = [self.wire]
+        if self.reduction == "two_hop":
+            self.hops = [settings.wire(group) for group in settings.groups.hops]
+        self.shape = self.hops[0].size, flat.layout.numel // self.hops[0].size
+        self.grads: dict[int, torch.Tensor] = {}
+        # The buffer to send, once a backward kernel has asked to write into it.
+        self._buffer: torch.Tensor | None = None
+        self._sinks: dict[int, torch.Tensor] = {}
+        self._takes_sinks = self.dtype == flat.compute_dtype
+        # Whole gradients that add up here while gradient sync is off.
+        self.unsynced: torch.Tensor | None = None
+        self.holds_unsynced = False
+        # What was sent last ends in `.grad`, or else waits for the replicas to add it up.
+        self.is_due = self.awaits_all_reduce = False
+
+    def sink(self, index: int) -> torch.Tensor | None:
+        """The parameter's place in the buffer to send, for the first kernel that asks."""
+        if not self._takes_sinks or self.holds_unsynced or index in self._sinks:
+            return None
+        if self._buffer is None:
+            if not self.flat.settings.sync_gradients:
+                return None
+            self._buffer = self._pool.take(self.flat.name, self.shape, self.dtype)
+        self._sinks[index] = self.flat.view(self._buffer, index)
+        return self._sinks[index]
+
+    def receive(self, index: int, grad: torch.Tensor) -> None:
+        if grad is not self._sinks.get(index):
+            grad = grad.detach().to_dense()
+        self.grads[index] = self.grads[index] + grad if index in self.grads else grad
+        self.flat.gradients.used[index] = True
+
+    def add_to_unsynced(self) -> None:
+        flat = self.flat
+        if self.unsynced is None:
+            buffer = self._meter.allocate(flat.layout.numel * flat.reduce_dtype.itemsize)
+            self.unsynced = buffer.view(flat.reduce_dtype).view(self.shape)
+        if not self.holds_unsynced:
+            self.unsynced.zero_()
+            self.holds_unsynced = True
+        while self.grads:
+            index, grad = self.grads.popitem()
+            flat.view(self.unsynced, index).add_(grad)
+
+    def pack(self, scale: float) -> tuple[torch.Tensor, float]:
+        """The buffer to send, and what is left of `scale`. A missing gradient counts as zero."""
+        if self.holds_unsynced and self.unsynced is not None:
+            self.holds_unsynced = False
+            return self.unsynced, scale
+        layout, buffer = self.flat.layout, self._buffer
+        if buffer is None:
+            buffer = self._pool.take(self.flat.name, self.shape, self.dtype)
+        # A sum in fp16 could overflow unless its terms are scaled first.
+        early = scale if self.dtype == torch.float16 and self.reduction == "reduce_scatter" else 1.0
+        segments: list[Segment] = [(offset, length, None) for offset, length in layout.gaps]
+        for index, place in enumerate(zip(layout.offsets, layout.numels, strict=True)):
+            grad = self.grads.pop(index, None)
+            if grad is None or grad is not self._sinks.get(index) or early != 1:
+                segments.append((*place, grad))
+        self._buffer, self._sinks = None, {}
+        if segments:
+            kernels.pack_gradients(buffer.view(-1), segments, early)
+        return buffer, scale / early
+
+    def return_buffer(self) -> None:
+        """Gives back a buffer that was asked for and never sent."""
+        if self._buffer is not None:
+            self._pool.give(self.flat.name, self._buffer)
+            self._buffer, self._sinks = None, {}
