@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .dispatch import require, use_triton, wide_dtype
+from .sink import sink_of, widen
 
 # The kernels hold a row in registers.
 MAX_WIDTH = 16384
@@ -32,7 +33,7 @@ def rms_norm(
     if use_triton(x, weight, residual) and x.shape[-1] <= MAX_WIDTH:
         from . import norm_triton
 
-        return norm_triton.RMSNorm.apply(x, weight, eps, residual)
+        return norm_triton.RMSNorm.apply(x, weight, eps, residual, sink_of(weight))
     return rms_norm_reference(x, weight, eps, residual)
 
 
@@ -42,5 +43,5 @@ def rms_norm_reference(
     total = x if residual is None else x + residual
     wide = total.to(wide_dtype(total))
     normed = wide * torch.rsqrt((wide * wide).mean(-1, keepdim=True) + eps)
-    out = (normed * weight).to(total.dtype)
+    out = (normed * widen(weight, torch.promote_types(wide.dtype, weight.dtype))).to(total.dtype)
     return out if residual is None else (out, total)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .launcher import launch, power_of_two
+from .sink import Sink, narrow_into
 
 
 @triton.jit
@@ -82,7 +83,7 @@ def _resident_programs(device: torch.device) -> int:
 class RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None
+        ctx: Any, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, sink: Sink | None
     ) -> Tensor | tuple[Tensor, Tensor]:
         x = total = x.contiguous()
         if residual is not None:
@@ -93,6 +94,7 @@ class RMSNorm(torch.autograd.Function):
         tensors = (out, total, rstd, x, residual, weight.contiguous())
         launch(norm_forward_kernel, (len(rstd),), *tensors, float(eps), **_tiling(width))
         ctx.save_for_backward(total, rstd, weight)
+        ctx.sink = sink
         ctx.set_materialize_grads(False)
         return out if residual is None else (out, total)
 
@@ -100,7 +102,7 @@ class RMSNorm(torch.autograd.Function):
     @once_differentiable
     def backward(
         ctx: Any, grad_out: Tensor | None, grad_total: Tensor | None = None
-    ) -> tuple[Tensor | None, Tensor | None, None, Tensor | None]:
+    ) -> tuple[Tensor | None, Tensor | None, None, Tensor | None, None]:
         total, rstd, weight = ctx.saved_tensors
         grad_x, grad_weight = grad_total, None
         if grad_out is not None:
@@ -113,5 +115,6 @@ class RMSNorm(torch.autograd.Function):
             tensors = (grad_x, partial, *grads, total, rstd, weight.contiguous())
             # Left to itself, the compiler for sm_100 stops short of this and spills.
             launch(norm_backward_kernel, (programs,), *tensors, rows, maxnreg=128, **_tiling(width))
-            grad_weight = None if partial is None else partial.sum(0).to(weight.dtype)
-        return grad_x, grad_weight, None, grad_x if ctx.needs_input_grad[3] else None
+            if partial is not None:
+                grad_weight = narrow_into(ctx.sink, partial.sum(0), weight.dtype)
+        return grad_x, grad_weight, None, grad_x if ctx.needs_input_grad[3] else None, None

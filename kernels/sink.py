@@ -1,4 +1,4 @@
-"""Linear and embedding layers whose weight gradient is written straight to where it is reduced.
+"""Layers whose weight gradient is written straight to where it is reduced.
 
 Note [Gradient sink]
 The engine sets `weight.grad_sink`, a callable, on each gathered weight. An operation reads the
@@ -29,6 +29,18 @@ def claim(sink: Sink | None) -> Tensor | None:
     return None if sink is None or torch.is_grad_enabled() else sink()
 
 
+def narrow_into(sink: Sink | None, grad: Tensor, dtype: torch.dtype) -> Tensor:
+    """Casts a gradient that was summed in a wider dtype, into the sink if there is one."""
+    out = claim(sink)
+    return grad.to(dtype) if out is None else out.copy_(grad)
+
+
+def widen(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """`weight.to(dtype)`. See Note [Gradient sink]."""
+    sink = sink_of(weight)
+    return weight.to(dtype) if sink is None else _Widen.apply(weight, dtype, sink)
+
+
 def autocasting(tensor: Tensor) -> bool:
     return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
 
@@ -52,6 +64,17 @@ def embedding(tokens: Tensor, weight: Tensor) -> Tensor:
     if sink is None:
         return F.embedding(tokens, weight)
     return _Embedding.apply(tokens, weight, sink)
+
+
+class _Widen(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, dtype: torch.dtype, sink: Sink) -> Tensor:
+        ctx.sink, ctx.dtype = sink, weight.dtype
+        return weight.to(dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return narrow_into(ctx.sink, grad, ctx.dtype), None, None
 
 
 class _Linear(torch.autograd.Function):

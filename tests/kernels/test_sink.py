@@ -1,6 +1,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from yafsdp import kernels
 from yafsdp.kernels.cross_entropy import linear_cross_entropy_reference
@@ -8,6 +10,7 @@ from yafsdp.kernels.cross_entropy import linear_cross_entropy_reference
 OPERATIONS = {
     "linear": (kernels.linear, F.linear),
     "embedding": (kernels.embedding, F.embedding),
+    "norm": (kernels.rms_norm, lambda x, weight, eps: F.rms_norm(x, weight.shape, weight, eps)),
     "loss": (kernels.linear_cross_entropy, linear_cross_entropy_reference),
 }
 
@@ -19,6 +22,7 @@ def _operands(name, device, dtype=torch.float32):
     operands = {
         "linear": (x, weight),
         "embedding": (tokens.T.int(), weight),
+        "norm": (x, weight[0].detach().requires_grad_(), 1e-5),
         "loss": (x[0], weight, tokens[0]),
     }
     return operands[name]
@@ -33,7 +37,7 @@ def _sinks(device, name, offered):
     out, expected = operation(*operands), reference(*operands)
     torch.testing.assert_close(out, expected)
     assert not calls
-    leaves, grad = [x for x in operands if x.requires_grad], torch.randn_like(out)
+    leaves, grad = [x for x in operands[:2] if x.requires_grad], torch.randn_like(out)
     grads = torch.autograd.grad(out, leaves, grad)
     torch.testing.assert_close(grads, torch.autograd.grad(expected, leaves, grad))
     assert calls == [name]
@@ -46,7 +50,7 @@ def test_the_weight_gradient_lands_in_the_sink(everywhere, name, offered):
     everywhere(_sinks, name, offered)
 
 
-@pytest.mark.parametrize("name", ["linear", "loss"])
+@pytest.mark.parametrize("name", ["linear", "norm", "loss"])
 def test_a_frozen_weight_leaves_its_sink_alone(name):
     x, weight, *rest = _operands(name, "cpu")
     weight.requires_grad_(False).grad_sink = lambda: pytest.fail("the sink was called")
@@ -78,3 +82,19 @@ def test_linear_under_autocast_and_differentiated_twice():
     with torch.autocast("cpu"):
         outs = [f(x, weight).sum() for f in OPERATIONS["linear"]]
     torch.testing.assert_close(*(torch.autograd.grad(out, weight) for out in outs))
+
+
+@pytest.mark.parametrize("offered", [True, False])
+def test_a_recomputation_stops_before_its_last_product(offered):
+    def flops(linear):
+        torch.manual_seed(0)
+        x, up, down = (torch.randn(8, 8, requires_grad=True) for _ in range(3))
+        for weight in (up, down):
+            weight.grad_sink = lambda: torch.empty(8, 8) if offered else None
+        out = checkpoint(lambda x: x + linear(linear(x, up).relu(), down), x, use_reentrant=False)
+        with FlopCounterMode(display=False) as counter:
+            grads = torch.autograd.grad(out.sum(), (x, up, down))
+        return counter.get_total_flops(), grads
+
+    torch.testing.assert_close(flops(kernels.linear), flops(F.linear), rtol=0, atol=0)
+    assert flops(kernels.linear)[0] == (1 + 4) * 2 * 8**3
