@@ -10,8 +10,9 @@ right on gloo is right on CUDA.
 import contextlib
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -22,6 +23,9 @@ from yafsdp.engine.agreement import Agreement, RankMismatchError
 
 # Keeps the engine's messages apart from a program's own sends on the same group.
 _TAG = 0x7A_F5D9
+# The last collective that the background thread was given for each group.
+_in_background: "weakref.WeakKeyDictionary[dist.ProcessGroup, Future[Any]]"
+_in_background = weakref.WeakKeyDictionary()
 
 
 class Handle(Protocol):
@@ -113,17 +117,23 @@ class Wire:
         """Runs `issue`, which waits before it issues, without holding up the computation.
 
         A wait blocks the host on gloo and a stream on NCCL, so that one is replaced. The returned
-        handles come after all that `issue` did. Until they are waited for, nothing else may be
-        issued on this wire.
+        handles come after all that `issue` did.
         """
         if self._pairwise:
             future = _background_thread().submit(torch.no_grad()(issue))
+            _in_background[self.group] = future
             return [_Then(lambda: wait_all(future.result()))]
         module, stream = torch.get_device_module(self._device), _background_stream(self._device)
         # Prevents writing to buffers that the compute stream is still reading.
         stream.wait_stream(module.current_stream(self._device))
         with module.stream(stream):
             return issue()
+
+    def in_foreground(self, issue: Callable[[], Sequence[Handle]]) -> Sequence[Handle]:
+        """Runs `issue` now, but not ahead of what another model has left to the background."""
+        if self._pairwise and (future := _in_background.pop(self.group, None)) is not None:
+            future.exception()  # its own handle raises it
+        return issue()
 
 
 @functools.cache
@@ -160,7 +170,7 @@ class Transfer:
             with profiled(collective):
                 return wire.issue(collective, *operands)
 
-        self._handles = issue() if after is None else wire.in_background(issue)
+        self._handles = (wire.in_foreground if after is None else wire.in_background)(issue)
 
     def wait(self) -> None:
         handles, self._handles = self._handles, ()

@@ -49,6 +49,31 @@ def _early(collective):
     return run
 
 
+class _LateBackground:
+    """A side stream or thread that gets to its work only when waited for."""
+
+    def __init__(self, issue):
+        self._issue = issue
+
+    def wait(self):
+        for handle in self._issue():
+            handle.wait()
+
+
+@contextlib.contextmanager
+def as_on_nccl():
+    """Takes the branches for NCCL: whole and coalesced collectives, and a side stream."""
+    init = Wire.__init__
+
+    def without_sends(self, *args):
+        init(self, *args)
+        self.gloo = self._pairwise = False
+        self.partial_sums = 1
+
+    with mock.patch.object(Wire, "__init__", without_sends):
+        yield
+
+
 @contextlib.contextmanager
 def backward_on_another_thread():
     """As on CUDA, where hooks and recomputation run on the device's thread."""
@@ -79,6 +104,9 @@ def collectives(mode):
     with contextlib.ExitStack() as stack:
         if mode == "late":
             stack.enter_context(backward_on_another_thread())
+            stack.enter_context(
+                mock.patch.object(Wire, "in_background", lambda _, issue: [_LateBackground(issue)])
+            )
         if mode != "plain":
             wrap = {"late": _late, "early": _early}[mode]
             for name in _COLLECTIVES:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import weakref
 
 import pytest
 import torch
@@ -146,7 +147,7 @@ def memory(depth):
         accumulate(["set_is_last_backward"], model, step, dist.get_rank())
         optimizer.step()
         stats = model.engine_stats()
-        addresses = [p.grad.piece().untyped_storage().data_ptr() for p in model.parameters()]
+        addresses = [p.piece().untyped_storage().data_ptr() for p in model.parameters()]
         seen.append((stats.allocations, stats.buffer_bytes, addresses))
     assert seen[1:] == seen[:-1]
 
@@ -166,6 +167,22 @@ def memory(depth):
 def test_buffers_are_static_and_a_rank_holds_its_share(ranks, size):
     shallow, deep = ranks.run(size, memory, 4)[0], ranks.run(size, memory, 40)[0]
     assert deep - shallow == 4 * 36 * 6  # a flag for each parameter
+
+
+def gradient_shards():
+    model, _ = pair()
+    seen = []
+    for set_to_none in (False, False, True):
+        accumulate(["set_is_last_backward"], model, 0, dist.get_rank())
+        storages = [weakref.ref(p.grad.piece().untyped_storage()) for p in model.parameters()]
+        seen.append([storage().data_ptr() for storage in storages])
+        model.zero_grad(set_to_none)
+        assert all((storage() is None) == set_to_none for storage in storages)
+    assert seen[1:] == seen[:-1]
+
+
+def test_gradient_shards_stay_in_place_until_zero_grad_frees_them(ranks):
+    ranks.run(2, gradient_shards)
 
 
 def gathers_per_step(options, engine_options):

@@ -1,6 +1,8 @@
 """A sharded model beside its twin: one unsharded copy that sees every rank's batch."""
 
 import copy
+import os
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -50,6 +52,11 @@ def shard_blocks(model, **options):
     for block in model.blocks:
         yafsdp.fully_shard(block, **options)
     return yafsdp.fully_shard(model, **options)
+
+
+def on_nodes_of(size):
+    """Within it, each `size` ranks in a row count as a node."""
+    return mock.patch.dict(os.environ, LOCAL_WORLD_SIZE=str(size))
 
 
 def batch(step, rank, device="cpu"):
