@@ -98,6 +98,7 @@ ACCUMULATIONS = [
     ("set_is_last_backward",),
     ("set_requires_gradient_sync",),
     ("set_requires_all_reduce",),
+    ("set_requires_all_reduce", "set_is_last_backward"),
     ("set_requires_gradient_sync", "set_reshard_after_backward"),
 ]
 

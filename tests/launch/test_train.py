@@ -24,9 +24,9 @@ def no_telemetry(monkeypatch):
         monkeypatch.setenv(name, value)
 
 
-def small_run(folder, *overrides, launcher=YAFSDP):
+def small_run(folder, *overrides, launcher=YAFSDP, log="train.log", **variables):
     argv = ["train", "demo", "model.name=tiny", *small_overrides(folder), *overrides]
-    return Command([*launcher, *argv], folder / "train.log")
+    return Command([*launcher, *argv], folder / log, **variables)
 
 
 def logged(run_dir, name="loss"):
@@ -101,6 +101,23 @@ def test_a_finished_run_starts_no_rank(ranks, tmp_path, monkeypatch, capsys):
     argv = ["train", "demo", "model.name=tiny", *small_overrides(tmp_path), "--nproc", 2]
     code, output = run_here(monkeypatch, capsys, *argv)
     assert code == 0 and "raise train.steps" in output.out
+
+
+@pytest.mark.slow
+def test_two_nodes_of_two_ranks_reduce_in_two_hops_with_the_losses_of_one_rank(ranks, tmp_path):
+    keys = ["train.precision=bf16", "train.global_batch_size=8", "train.micro_batch_size=1"]
+    twin = small_recipe(tmp_path, *keys, name="twin")
+    train(ranks, 1, twin)
+    job = {"PET_NNODES": 2, "PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": free_port()}
+    keys += ["sharding.reduce=two_hop", "--nproc", "2"]
+    with (
+        small_run(tmp_path, *keys, PET_NODE_RANK=0, **job) as first,
+        small_run(tmp_path, *keys, log="second.log", PET_NODE_RANK=1, **job) as second,
+    ):
+        first.expect(0)
+        second.expect(0)
+    expected = dict(metrics(twin, "step", "loss"))
+    assert dict(logged(tmp_path / "run")) == pytest.approx(expected, rel=1e-3)
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ import json
 
 import torch
 
+from tests.engine.twin import on_nodes_of
 from yafsdp import checkpoint
 from yafsdp.launch.config import load_recipe
 from yafsdp.launch.job import prepare_job
@@ -39,8 +40,9 @@ def small_recipe(folder, *overrides, name="run"):
     return load_recipe("demo", ["model.name=tiny", *small_overrides(folder, name), *overrides])
 
 
-def _train(job, meddle):
-    run = Run(job, CPU)
+def _train(job, meddle, per_node):
+    with on_nodes_of(per_node):
+        run = Run(job, CPU)
     if meddle:
         meddle(run)
     with contextlib.redirect_stdout(io.StringIO()) as output:
@@ -52,11 +54,11 @@ def _train(job, meddle):
             return str(error), output.getvalue()
 
 
-def train(ranks, size, recipe, meddle=None):
+def train(ranks, size, recipe, meddle=None, per_node=None):
     """The exit code, or our error's message, and rank 0's output. `meddle` gets each rank's Run."""
     job = prepare_job(recipe, size, progress=False)
     with owned(job, size):
-        results = ranks.run(size, _train, job, meddle)
+        results = ranks.run(size, _train, job, meddle, per_node or size)
     assert len({ending for ending, _ in results}) == 1, results
     assert not any(output for _, output in results[1:])
     return results[0]

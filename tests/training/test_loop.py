@@ -13,6 +13,8 @@ import torch.distributed as dist
 from tests.training.runs import CPU, TEXT, column, metrics, saved, small_recipe, train
 from yafsdp import data, models
 from yafsdp.checkpoint import CheckpointError
+from yafsdp.engine import compat
+from yafsdp.engine.flat import flat_of
 from yafsdp.launch.errors import UsageError
 from yafsdp.launch.job import prepare_job
 from yafsdp.launch.run import Run
@@ -119,6 +121,28 @@ def test_a_run_moves_between_hybrid_and_hpz_on_four_ranks(ranks, tmp_path):
         recipe = small_recipe(tmp_path, *batch, f"sharding.mode={mode}", f"train.steps={steps}")
         train(ranks, 4, recipe, functools.partial(_check_groups, mode))
     assert_same_run(recipe, alone)
+
+
+def test_a_run_moves_between_two_nodes_and_one(ranks, tmp_path):
+    batch = ["train.global_batch_size=8", "train.micro_batch_size=1", "sharding.reduce=two_hop"]
+    alone = small_recipe(tmp_path, *batch, name="alone")
+    train(ranks, 1, alone)
+    for per_node, steps in ((2, 2), (4, 4), (2, 6)):
+        recipe = small_recipe(tmp_path, *batch, f"train.steps={steps}")
+        train(ranks, 4, recipe, per_node=per_node)
+    assert_same_run(recipe, alone)
+
+
+def _timeouts_of_groups(job):
+    settings = flat_of(Run(job, CPU).state["model.model.layers.0.mlp.up_proj.weight"]).settings
+    groups = settings.groups.shards, settings.groups.replicas, *settings.mesh.get_all_groups()
+    return {compat.group_timeout(group, CPU).seconds for group in groups}
+
+
+def test_the_hybrid_groups_wait_as_long_as_the_recipe_says(ranks, tmp_path):
+    hybrid = ["sharding.mode=hybrid", "sharding.group_size=2", "train.global_batch_size=8"]
+    job = prepare_job(small_recipe(tmp_path, *hybrid, "train.timeout_s=77"), 4)
+    assert ranks.run(4, _timeouts_of_groups, job) == [{77}] * 4
 
 
 def test_a_resume_on_other_ranks_differs_only_by_rounding(ranks, tmp_path, unbroken):
