@@ -11,7 +11,7 @@ from yafsdp.planning import Plan
 
 _BAR_WIDTH = 24
 _PARTS = {
-    "shards": "weights and gradients",
+    "shards": "weights, and gradients held at the peak",
     "optimizer": "AdamW's moments",
     "buffers": "for gathers and reductions",
     "activations": "",

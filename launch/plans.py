@@ -11,6 +11,7 @@ from yafsdp.launch.config import Recipe, Sharding
 from yafsdp.launch.errors import UsageError
 from yafsdp.planning.advice import MOST_GPUS
 from yafsdp.planning.machine import GIB
+from yafsdp.planning.sharding import reduction_of
 
 _GPU_ALIASES = {
     "a100": "a100-80gb",
@@ -86,7 +87,12 @@ def setting_of(recipe: Recipe, spec: models.ModelSpec, cuda: bool = True) -> pla
 
 
 def make_plan(recipe: Recipe, spec: models.ModelSpec, machine: planning.Machine) -> planning.Plan:
-    return planning.Plan(setting_of(recipe, spec, machine.gpu.cuda), machine)
+    setting = setting_of(recipe, spec, machine.gpu.cuda)
+    try:
+        reduction_of(setting, machine)
+    except ValueError as error:
+        raise UsageError(f"sharding.reduce: {error}") from None
+    return planning.Plan(setting, machine)
 
 
 def past_limit(setting: planning.Setting, gpus: int) -> str | None:

@@ -7,6 +7,8 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import FakeWork
+from torch._subclasses import FakeTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from tools.bench_case import Case
@@ -16,23 +18,34 @@ from yafsdp import engine
 from yafsdp.launch import specs, wiring
 from yafsdp.launch.config import load_recipe
 from yafsdp.planning import GPUS, Machine, Plan
+from yafsdp.planning.machine import Group
+from yafsdp.planning.sharding import shard
 from yafsdp.planning.stand_ins import TRITON_OPS
 from yafsdp.planning.tally import FakeTensorMode, Tally
 from yafsdp.training.passes import accumulate_gradients
 
-# c10d's operator, our name for it, and which of its arguments is the whole buffer.
+# c10d's operator, our name for it, and which of its arguments is the whole buffer, or its parts.
 _COLLECTIVES = {
     "_allgather_base_": ("all_gather", 0),
+    "allgather_into_tensor_coalesced_": ("all_gather", 0),
     "_reduce_scatter_base_": ("reduce_scatter", 1),
+    "reduce_scatter_tensor_coalesced_": ("reduce_scatter", 1),
     "alltoall_base_": ("all_to_all", 1),
     "allreduce_": ("all_reduce", 0),
     "broadcast_": ("broadcast", 0),
 }
 
 
+class Call(NamedTuple):
+    name: str
+    group: Group
+    nbytes: int
+
+
 class Facts(NamedTuple):
-    collectives: list[tuple[str, int, int]]  # of a step, in order: name, ranks, bytes
-    state_bytes: int  # shards and optimizer
+    collectives: list[Call]  # of a step, in order
+    flops: float
+    state_bytes: int  # shards and optimizer, between steps
     buffer_bytes: int
     tensor_bytes: int
 
@@ -40,7 +53,7 @@ class Facts(NamedTuple):
 class _Recorder(Tally):
     def __init__(self) -> None:
         super().__init__()
-        self.collectives: list[tuple[str, int, int]] = []
+        self.collectives: list[Call] = []
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if engine.ShardedTensor in types:
@@ -48,15 +61,21 @@ class _Recorder(Tally):
         if op.namespace == "c10d":
             name, place = _COLLECTIVES[op.overloadpacket.__name__]
             group = next(arg for arg in args if isinstance(arg, torch.ScriptObject))
-            buffer = args[place][0] if isinstance(args[place], list) else args[place]
-            self.collectives.append((name, dist.ProcessGroup.unbox(group).size(), buffer.nbytes))
+            ranks = sorted(dist.get_process_group_ranks(dist.ProcessGroup.unbox(group)))
+            stride = ranks[1] - ranks[0] if len(ranks) > 1 else 1
+            parts = args[place] if isinstance(args[place], list) else [args[place]]
+            nbytes = sum(part.nbytes for part in parts)
+            self.collectives.append(Call(name, Group(len(ranks), stride), nbytes))
+            if "coalesced" in op.__name__ and isinstance(parts[0], FakeTensor):
+                return FakeWork().boxed()  # Fake tensors have no kernel for it.
         return super().__torch_dispatch__(op, types, args, kwargs)
 
 
 def predicted(plan: Plan) -> Facts:
-    issued = [(str(each.collective), each.group.size, each.nbytes) for each in plan.collectives()]
-    memory = plan.memory
-    return Facts(issued, memory.shards + memory.optimizer, memory.buffers, plan.tensor_bytes)
+    issued = [Call(each.collective, each.group, each.nbytes) for each in plan.collectives()]
+    model = shard(plan.setting, plan.machine)
+    state = model.shard_bytes - model.gradient_bytes + model.optimizer_bytes
+    return Facts(issued, plan.flops, state, plan.memory.buffers, plan.tensor_bytes)
 
 
 def observed(case: Case, machine: Machine, fake_tensors: bool) -> Facts:
@@ -97,12 +116,13 @@ def _train(case: Case, fake_tensors: bool) -> Facts:
         objective = wiring.build_objective(recipe, reference[0] if reference else None)
         for step in steps:
             recorder.collectives.clear()
-            recorder.cost.peak = 0
+            recorder.cost.peak = recorder.cost.flops = 0
             accumulate_gradients(model, objective, step, device)
             optimizer.step()
             optimizer.zero_grad()
     buffers = sum(each.engine_stats().buffer_bytes for each in sharded)
-    return Facts(recorder.collectives, recorder.cost.change - buffers, buffers, recorder.cost.peak)
+    cost = recorder.cost
+    return Facts(recorder.collectives, cost.flops, cost.change - buffers, buffers, cost.peak)
 
 
 def check() -> bool:
@@ -111,16 +131,16 @@ def check() -> bool:
     machine = Machine(GPUS["a100-80gb"], 256)
     both = observed(case, machine, fake_tensors=True), predicted(plan_of(case, machine))
     print("| | engine | planner |\n|---|--:|--:|")
-    for name in dict.fromkeys(name for facts in both for name, _, _ in facts.collectives):
-        sizes = ([size for kind, _, size in facts.collectives if kind == name] for facts in both)
-        cells = (f"{len(each)} of {sum(each):,}" for each in sizes)
-        print(f"| `{name}`: calls, of bytes in all | {' | '.join(cells)} |")
+    for kind in dict.fromkeys(call[:2] for facts in both for call in facts.collectives):
+        sizes = ([call.nbytes for call in facts.collectives if call[:2] == kind] for facts in both)
+        cells = " | ".join(f"{len(each)} of {sum(each):,}" for each in sizes)
+        print(f"| `{kind[0]}` on {kind[1].size} ranks: calls, of bytes in all | {cells} |")
     errors = []
     for field in Facts._fields[1:]:
         seen, planned = (getattr(facts, field) for facts in both)
         errors.append(abs(planned / seen - 1))
-        print(f"| {field.replace('_', ' ')} | {seen:,} | {planned:,} |")
+        print(f"| {field.replace('_', ' ')} | {seen:,.0f} | {planned:,.0f} |")
     same = both[0].collectives == both[1].collectives
     print(f"\nThe collectives {'are the same' if same else 'DIFFER'} in order, groups and sizes.")
-    print(f"Bytes differ by at most {max(errors):.2%}.")
+    print(f"FLOPs and bytes differ by at most {max(errors):.2%}.")
     return same and max(errors) <= TOLERANCE

@@ -32,7 +32,8 @@ CALIBRATION = [
     (400, "seq_len=256"),
     (2500, "seq_len=128 batch=4 micro=2"),
 ]
-HELD_OUT = [
+# No constant is fitted on these, but they were in view when the form of the model was chosen.
+NOT_FITTED = [
     (1000, "seq_len=128"),
     (1000, "seq_len=384 recompute=6"),
     (1000, "hidden=384 mlp=1024 layers=4 vocab=8192 tied=true seq_len=192"),
@@ -41,6 +42,8 @@ HELD_OUT = [
     (1000, "seq_len=64 quantize=true"),
     (1000, "precision=bf16 layers=3 seq_len=64"),
     (400, "seq_len=192 batch=4 budget=12MiB"),
+]
+HELD_OUT = [
     (400, "layers=4 seq_len=96 recompute=2"),
     (2500, "hidden=384 mlp=1024 layers=4 seq_len=320"),
 ]
@@ -97,7 +100,8 @@ def measure(points: list[Point]) -> list[list[float]]:
 
 
 def make_points() -> list[Point]:
-    return [Point(m, text, make_case(RANKS, BASE, text)) for m, text in CALIBRATION + HELD_OUT]
+    settings = CALIBRATION + NOT_FITTED + HELD_OUT
+    return [Point(mbit, text, make_case(RANKS, BASE, text)) for mbit, text in settings]
 
 
 def report(points: list[Point], turns: list[list[float]]) -> bool:
@@ -110,22 +114,22 @@ def report(points: list[Point], turns: list[list[float]]) -> bool:
     constants, errors = Constants(*fit(calibrating, measured[:count], Constants())), []
     print("| Mbit/s | setting | best turn, ms | worst turn | predicted | of it exposed | error | |")
     print("|--:|---|--:|--:|--:|--:|--:|---|")
-    for index, (point, seconds) in enumerate(zip(points, measured, strict=True)):
-        plan = predict(point, constants)
+    roles = ["calibrated"] * count + ["not fitted"] * len(NOT_FITTED) + ["held out"] * len(HELD_OUT)
+    for point, own, role in zip(points, turns, roles, strict=True):
+        plan, seconds = predict(point, constants), min(own)
         errors.append(plan.step_s / seconds - 1)
         print(
             f"| {point.mbit} | `{point.setting}` | {1e3 * seconds:.0f} "
-            f"| {1e3 * max(turns[index]):.0f} | {1e3 * plan.step_s:.0f} "
-            f"| {1e3 * plan.time.exposed_s:.0f} | {errors[-1]:+.1%} "
-            f"| {'calibrated' if index < count else 'held out'} |"
+            f"| {1e3 * max(own):.0f} | {1e3 * plan.step_s:.0f} "
+            f"| {1e3 * plan.time.exposed_s:.0f} | {errors[-1]:+.1%} | {role} |"
         )
     print("\nFitted: " + ", ".join(f"{k} {v:.3g}" for k, v in constants._asdict().items()))
-    held_out = [abs(error) for error in errors[count:]]
+    others = [abs(error) for error in errors[count:]]
     print(
-        f"Held out: mean error {statistics.mean(held_out):.1%}, worst {max(held_out):.1%}; "
+        f"Not calibrated: mean error {statistics.mean(others):.1%}, worst {max(others):.1%}; "
         f"the limit is {TOLERANCE:.0%}."
     )
-    return max(held_out) <= TOLERANCE
+    return max(others) <= TOLERANCE
 
 
 def check() -> bool:

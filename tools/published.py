@@ -1,6 +1,8 @@
 """Sets the planner's predictions beside Yandex's published step times. See docs/planning.md.
 
 The measured columns are Yandex's, for their engine on their cluster. The rest are predictions.
+Their engine sums with a reduce-scatter, so the fit plans with one: fitted to two hops, the
+constants would make the network slower by as much as two hops save.
 """
 
 import argparse
@@ -17,6 +19,7 @@ sys.path.append(str(Path(__file__).resolve().parent.parent))
 
 from tools.fitting import fit
 from yafsdp import models
+from yafsdp.engine.topology import Reduction
 from yafsdp.planning import GPUS, Machine, Plan, Setting, smallest_change
 from yafsdp.planning.machine import GBIT, GIB
 
@@ -48,23 +51,22 @@ def read_rows() -> list[Row]:
     return [Row(m, int(g), int(s), int(r), *map(float, times)) for m, g, s, r, *times in rows]
 
 
-def plan_of(row: Row, constants: Constants = GUESS) -> Plan:
-    setting = Setting(
-        models.preset(row.model), row.seq_len, row.gpus, recompute_layers=row.recomputed_layers
-    )
+def plan_of(row: Row, constants: Constants = GUESS, reduce: Reduction = "two_hop") -> Plan:
+    model, layers = models.preset(row.model), row.recomputed_layers
+    setting = Setting(model, row.seq_len, row.gpus, recompute_layers=layers, reduce=reduce)
     gpu = dataclasses.replace(GPUS["a100-80gb"], network_bandwidth=constants.node_gbit * GBIT / 8)
     return Plan(setting, Machine(gpu, row.gpus, 8, constants.matmul_share, constants.latency_s))
 
 
 def fit_constants(rows: Sequence[Row]) -> Constants:
     def predict(*values: float) -> list[float]:
-        return [plan_of(row, Constants(*values)).step_s for row in rows]
+        return [plan_of(row, Constants(*values), "reduce_scatter").step_s for row in rows]
 
     return Constants(*fit(predict, [row.yafsdp_step_s for row in rows], GUESS))
 
 
 def error_of(row: Row, constants: Constants) -> float:
-    return plan_of(row, constants).step_s / row.yafsdp_step_s - 1
+    return plan_of(row, constants, "reduce_scatter").step_s / row.yafsdp_step_s - 1
 
 
 def _in_words(constants: Constants) -> str:
@@ -97,15 +99,17 @@ def main() -> int:
     fitted, held_out = rows[0::2], rows[1::2]
     constants = fit_constants(fitted)
     print(
-        "| model | GPUs | tokens | recomputed | predicted GiB | Yandex s | predicted s | error | |"
+        "| model | GPUs | tokens | recomputed | Yandex s | reduce-scatter s | error | "
+        "| two hops s | two hops GiB |"
     )
-    print("|---|--:|--:|--:|--:|--:|--:|--:|---|")
+    print("|---|--:|--:|--:|--:|--:|--:|---|--:|--:|")
     plans = [plan_of(row, constants) for row in rows]
     for row, plan in zip(rows, plans, strict=True):
         print(
             f"| {row.model} | {row.gpus} | {row.seq_len} | {row.recomputed_layers} "
-            f"| {plan.peak_bytes / GIB:.1f} | {row.yafsdp_step_s:.2f} | {plan.step_s:.2f} "
-            f"| {error_of(row, constants):+.1%} | {'fitted' if row in fitted else 'held out'} |"
+            f"| {row.yafsdp_step_s:.2f} | {plan_of(row, constants, 'reduce_scatter').step_s:.2f} "
+            f"| {error_of(row, constants):+.1%} | {'fitted' if row in fitted else 'held out'} "
+            f"| {plan.step_s:.2f} | {plan.peak_bytes / GIB:.1f} |"
         )
     print(f"\nFitted: {_in_words(constants)}")
     print(_summary("Fitted rows", fitted, constants))

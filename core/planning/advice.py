@@ -9,7 +9,7 @@ from typing import Any
 from yafsdp.planning.machine import GIB
 from yafsdp.planning.plans import Plan
 from yafsdp.planning.setting import Setting
-from yafsdp.planning.sharding import count_blocks
+from yafsdp.planning.sharding import count_blocks, reduction_of
 
 MOST_GPUS = 4096
 # A gain below this is within the planner's error, and is not worth more memory.
@@ -27,13 +27,22 @@ def _with(plan: Plan, **fields: Any) -> Plan:
     return Plan(dataclasses.replace(plan.setting, **fields), plan.machine)
 
 
+def _can_reduce(plan: Plan) -> bool:
+    """Two hops cannot serve a hybrid group that lies unevenly on its nodes."""
+    try:
+        reduction_of(plan.setting, plan.machine)
+    except ValueError:
+        return False
+    return True
+
+
 def _on(plan: Plan, gpus: int) -> Plan:
     """The plan on another number of GPUs, with the batch rounded up to split over them."""
-    batch, group = -(-plan.setting.global_batch_size // gpus) * gpus, plan.setting.group_size
-    setting = _with(
-        plan, global_batch_size=batch, group_size=None if gpus % (group or 1) else group
-    )
-    return Plan(setting.setting, dataclasses.replace(plan.machine, gpus=gpus))
+    batch = -(-plan.setting.global_batch_size // gpus) * gpus
+    setting = dataclasses.replace(plan.setting, global_batch_size=batch)
+    moved = Plan(setting, dataclasses.replace(plan.machine, gpus=gpus))
+    keeps_group = gpus % (setting.group_size or 1) == 0 and _can_reduce(moved)
+    return moved if keeps_group else _with(moved, group_size=None)
 
 
 def _least_recomputation(plan: Plan) -> Plan | None:
@@ -85,6 +94,8 @@ def _candidates(plan: Plan) -> Iterator[Plan]:
     splits = machine.gpus % (setting.group_size or 1) == 0
     blocks = count_blocks(setting.model)
     for mode in ("full", "zero2", *(("hybrid", "hpz") if grouped and splits else ())):
+        if not _can_reduce(_with(plan, mode=mode)):
+            continue
         for size in _micro_batch_sizes(plan, setting.global_batch_size):
             bare = _with(
                 plan, mode=mode, micro_batch_size=size, recompute_layers=0, memory_budget=0

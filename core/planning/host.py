@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from yafsdp.engine.topology import shard_index
 from yafsdp.planning.machine import Machine
 from yafsdp.planning.sharding import Sharded
 
@@ -36,7 +37,8 @@ def host_memory(model: Sharded, reference: Sharded | None, machine: Machine) -> 
 
     def fullest_node(pinned: bool) -> int:
         by_shard = _snapshot_bytes(model, pinned)
-        by_rank = by_shard * (machine.gpus // len(by_shard))
+        ranks, nodes = len(by_shard), model.topology.first_hop_nodes
+        by_rank = [by_shard[shard_index(r % ranks, ranks, nodes)] for r in range(machine.gpus)]
         return max(sum(by_rank[first : first + size]) for first in range(0, len(by_rank), size))
 
     snapshot = fullest_node(pinned=False)
@@ -57,7 +59,7 @@ def _offloaded_blocks(model: Sharded) -> Iterator[int]:
 
 
 def _snapshot_bytes(model: Sharded, pinned: bool) -> list[int]:
-    """For each rank of a shard group. It has a buffer for its rows of each saved tensor.
+    """For each shard. Its rank has a buffer for its rows of each saved tensor.
 
     Frozen weights have none: they are written from where they lie.
     """

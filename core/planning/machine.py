@@ -11,6 +11,10 @@ GBIT = 1e9 / 8
 BANDWIDTH_SHARE = 0.8
 # Assumed: bytes a second at which one rank's cores run an offloaded optimizer.
 HOST_BANDWIDTH = 20e9
+# What NCCL allocates outside torch at a group's first all-to-all. For each peer on the node: 3.3 GB
+# were measured on 8 H100s. Assumed for the peers on other nodes, which share their buffers.
+_NEAR_PEER_BYTES = 3_300_000_000 // 7
+_FAR_PEERS_BYTES = GIB // 4
 
 Collective = Literal["all_gather", "reduce_scatter", "all_to_all", "all_reduce"]
 
@@ -66,7 +70,7 @@ class Machine:
     gpus_per_node: int = 8
     # These two are what tools/published.py fits on all of its rows.
     matmul_share: float = 0.644  # of the peak FLOPS
-    latency_s: float = 23e-6  # for each hop of a collective
+    latency_s: float = 20e-6  # for each hop of a collective
     launch_s: float = 3e-6  # assumed, for each kernel
     # Bytes of memory traffic for each byte of a collective's buffer: assumed a read and a write.
     # A CPU rank has more, as its own core copies through the sockets.
@@ -82,17 +86,32 @@ class Machine:
             return group.size
         return (group.size - 1) * group.stride // self.node_size + 1
 
+    def connection_bytes(self, group: Group) -> int:
+        """What each GPU of a group gives to NCCL for all-to-alls."""
+        nodes = self.nodes_of(group)
+        near = -(-group.size // nodes) - 1
+        return near * _NEAR_PEER_BYTES + (nodes > 1) * _FAR_PEERS_BYTES if self.gpu.cuda else 0
+
     def collective_s(self, collective: Collective, group: Group, nbytes: int) -> float:
         """`nbytes` is the whole buffer: a gather's output, or a reduction's input."""
+        return max(self.busy_s(collective, group, nbytes)) + self.delay_s(collective, group)
+
+    def busy_s(self, collective: Collective, group: Group, nbytes: int) -> tuple[float, float]:
+        """How long a collective's bytes occupy the link within a node, and the network."""
         gpu, size = self.gpu, group.size
         neighbours = size / self.nodes_of(group)
         if collective == "all_to_all":
-            near = (neighbours - 1) / gpu.link_bandwidth
-            per_piece = max(near, (size - neighbours) / gpu.network_bandwidth)
+            near, far = neighbours - 1, size - neighbours
         else:
             # A ring enters each node once, over the cards of all its ranks there.
-            across = gpu.network_bandwidth * neighbours if neighbours < size else gpu.link_bandwidth
-            within = gpu.link_bandwidth if neighbours > 1 else across
-            per_piece = (size - 1) / min(across, within)
-        once = per_piece * nbytes / size / BANDWIDTH_SHARE + (size - 1) * self.latency_s
-        return 2 * once if collective == "all_reduce" else once
+            near, far = (size - 1) * (neighbours > 1), (size - 1) / neighbours * (neighbours < size)
+        piece = _rounds(collective) * nbytes / size / BANDWIDTH_SHARE
+        return near * piece / gpu.link_bandwidth, far * piece / gpu.network_bandwidth
+
+    def delay_s(self, collective: Collective, group: Group) -> float:
+        """What a collective takes besides, while the links are free for others."""
+        return _rounds(collective) * (group.size - 1) * self.latency_s
+
+
+def _rounds(collective: Collective) -> int:
+    return 2 if collective == "all_reduce" else 1

@@ -1,19 +1,21 @@
 """One setting on one machine: its memory, and its time."""
 
 import functools
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from yafsdp.engine.schedule import Phase
 from yafsdp.planning.host import HostMemory, host_memory
 from yafsdp.planning.machine import GIB, Machine
-from yafsdp.planning.replay import REPLAYED_MICRO_BATCHES, Issue, Step, replay
+from yafsdp.planning.replay import REPLAYED_MICRO_BATCHES, Compute, Issue, Step, replay
 from yafsdp.planning.setting import Setting
 from yafsdp.planning.sharding import Sharded, shard
 from yafsdp.planning.timing import Time, time_step
 from yafsdp.planning.trace import UnitCost, unit_costs
 
-# Assumed: CUDA's context with NCCL's and cuBLAS's buffers, and what the allocator cannot reuse.
+# Assumed: CUDA's context, NCCL's rings and cuBLAS's buffers, and what the allocator cannot reuse.
 _FIXED_RESERVE = 2 * GIB
 _RESERVE_SHARE = 0.05
 _CPU_RESERVE = GIB // 2
@@ -69,19 +71,52 @@ class Plan:
     def trained_parameters(self) -> int:
         return sum(sum(flat.layout.numels) for flat in self._model.flats if flat.trainable)
 
+    @property
+    def flops(self) -> float:
+        """What one rank computes in a step, with all that it computes twice."""
+        count, size, last = self.setting.micro_batches(self.machine.gpus)
+        each = sum(cost.forward.flops + cost.backward.flops for cost in self._costs)
+        if self.setting.objective == "dpo":
+            each += sum(cost.inference.flops for cost in self._costs)
+        return each * (count - 1 + last / size)
+
     @functools.cached_property
     def memory(self) -> Memory:
-        costs, live, peak = self._costs, 0, 0
+        costs, model, machine = self._costs, self._model, self.machine
+        live, peaks = 0, []
         for cost in (*(c.forward for c in costs), *(c.backward for c in reversed(costs))):
-            peak = max(peak, live + cost.peak)
+            peaks.append(live + cost.peak)
             live += cost.change
-        head = costs[-1]
+        head, peak, buffers = costs[-1], max(peaks), self._step.buffer_bytes
         logits = max(head.forward.peak, head.forward.change + head.backward.peak)
-        shards, optimizer = (0, 0) if self._model.offloaded else self._state_bytes
-        tensors = shards + optimizer + self._step.buffer_bytes + peak
-        fixed = _FIXED_RESERVE if self.machine.gpu.cuda else _CPU_RESERVE
-        reserve = fixed + int(_RESERVE_SHARE * tensors)
-        return Memory(shards, optimizer, self._step.buffer_bytes, peak - logits, logits, reserve)
+        shards = optimizer = 0
+        if not model.offloaded:
+            shards, optimizer = self._state_bytes
+            # Gradient shards count for what they add to the peak of the passes.
+            shards += self._peak_with_gradients(peaks) - peak - model.gradient_bytes
+        reserve = _FIXED_RESERVE if machine.gpu.cuda else _CPU_RESERVE
+        reserve += int(_RESERVE_SHARE * (shards + optimizer + buffers + peak))
+        if model.reduction != "reduce_scatter":
+            reserve += sum(map(machine.connection_bytes, model.hops))
+        return Memory(shards, optimizer, buffers, peak - logits, logits, reserve)
+
+    def _peak_with_gradients(self, peaks: Sequence[int]) -> int:
+        """`peaks` are those of each unit's forward and then of its backward, in their order.
+
+        A step starts with no gradient shards. Its first backward makes them one by one.
+        """
+        _, size, last = self.setting.micro_batches(self.machine.gpus)
+        most = whole = self._model.gradient_bytes
+        for events in self._step.micro_batches:
+            visits = [event for event in events if isinstance(event, Compute)]
+            backward = [each.gradient_bytes for each in visits if each.phase is Phase.BACKWARD]
+            # Our root computes nothing, and that of transformers begins with the head.
+            backward = backward[1:] if self.setting.model.llama else backward
+            forward = [visits[0].gradient_bytes] * len(self._costs)
+            held = itertools.chain(forward, backward, itertools.repeat(whole))
+            samples = last if events is self._step.micro_batches[-1] else size
+            most = max(most, *(peak * samples // size + next(held) for peak in peaks))
+        return most
 
     @property
     def host_bytes(self) -> int:

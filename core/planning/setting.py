@@ -5,6 +5,7 @@ from typing import Literal
 
 import torch
 
+from yafsdp.engine.topology import Reduction
 from yafsdp.models import LoraConfig, ModelSpec
 
 
@@ -25,7 +26,7 @@ class Setting:
     group_size: int | None = None
     offload: bool = False
     memory_budget: int = 0
-    reduce: Literal["auto", "all_to_all", "reduce_scatter"] = "auto"
+    reduce: Literal["auto"] | Reduction = "auto"
     quantize_gathers: bool = False
 
     @property

@@ -9,7 +9,7 @@ import torch
 from yafsdp import models
 from yafsdp.engine.layout import Layout, Shape, plan_layout
 from yafsdp.engine.schedule import Slots, UnitShape, plan_slots
-from yafsdp.engine.topology import Topology, choose_reduction, wire_dtype
+from yafsdp.engine.topology import Reduction, Topology, choose_reduction, topology_of, wire_dtype
 from yafsdp.planning.machine import Group, Machine
 from yafsdp.planning.setting import Setting
 
@@ -32,12 +32,21 @@ class Sharded:
     shards: Group
     replicas: Group | None
     neighbours: Group | None  # who keep hpz's second shards
-    all_to_all: bool
+    topology: Topology  # of `shards`
+    reduction: Reduction
     wire: torch.dtype
-    sinks: bool  # whether matmuls write weight gradients into the buffer that is sent
+    sinks: bool  # whether kernels write weight gradients into the buffer that is sent
     quantized: bool
     cuda: bool
     offloaded: bool
+
+    @property
+    def hops(self) -> tuple[Group, ...]:
+        """The groups that a gradient passes through. See Note [Two hops]."""
+        if self.reduction != "two_hop":
+            return (self.shards,)
+        nodes = self.topology.nodes
+        return Group(self.shards.size // nodes), Group(nodes, stride=self.shards.size // nodes)
 
     def shard_numel(self, trainable: bool) -> int:
         return sum(flat.layout.shard_numel for flat in self.flats if flat.trainable == trainable)
@@ -48,6 +57,10 @@ class Sharded:
         size = self.dtype.itemsize
         per_trained = 4 + 4 + (size if size < 4 else 0)
         return per_trained * self.shard_numel(True) + size * self.shard_numel(False)
+
+    @property
+    def gradient_bytes(self) -> int:
+        return 4 * self.shard_numel(True)
 
     @property
     def optimizer_bytes(self) -> int:
@@ -92,13 +105,30 @@ def count_blocks(spec: models.ModelSpec) -> int:
     return len(_group_parameters(spec, None, False)[0]) - 1
 
 
+def _shard_ranks(setting: Setting, machine: Machine) -> int:
+    group = setting.group_size or machine.node_size
+    return min(group, machine.gpus) if setting.mode == "hybrid" else machine.gpus
+
+
+@functools.lru_cache(maxsize=64)
+def _topology(gpus: int, ranks: int, per_node: int) -> Topology:
+    return topology_of([range(first, first + ranks) for first in range(0, gpus, ranks)], per_node)
+
+
+def reduction_of(setting: Setting, machine: Machine) -> tuple[Topology, Reduction]:
+    """What the engine finds and chooses. Raises its ValueError for two hops on uneven nodes."""
+    topology = _topology(machine.gpus, _shard_ranks(setting, machine), machine.node_size)
+    dtypes = setting.dtype, torch.float32
+    return topology, choose_reduction(setting.reduce, topology, *dtypes, gloo=not machine.gpu.cuda)
+
+
 def shard(setting: Setting, machine: Machine, reference: bool = False) -> Sharded:
     """The model to train, or DPO's frozen reference."""
     mode, dtype = setting.mode, setting.dtype
     group = setting.group_size or machine.node_size
-    shards, replicas, neighbours = Group(machine.gpus), None, None
-    if mode == "hybrid" and group < machine.gpus:
-        shards, replicas = Group(group), Group(machine.gpus // group, stride=group)
+    shards, replicas, neighbours = Group(_shard_ranks(setting, machine)), None, None
+    if shards.size < machine.gpus:
+        replicas = Group(machine.gpus // group, stride=group)
     elif mode == "hpz" and 1 < group < machine.gpus:
         neighbours = Group(group)
     stays = mode == "zero2" or (mode == "hpz" and group == 1)
@@ -112,10 +142,8 @@ def shard(setting: Setting, machine: Machine, reference: bool = False) -> Sharde
     )
     sizes = [flat.layout.numel * dtype.itemsize for flat in flats]
 
-    topology = Topology(shards.size, machine.nodes_of(shards), even=True)
-    dtypes = dtype, torch.float32
-    reduction = choose_reduction(setting.reduce, topology, *dtypes, gloo=not machine.gpu.cuda)
-    wire = wire_dtype(*dtypes, reduction)
+    topology, reduction = reduction_of(setting, machine)
+    wire = wire_dtype(dtype, torch.float32, reduction)
     has_kernels = setting.fused and not setting.compile and setting.model.llama is not None
     return Sharded(
         units=units,
@@ -126,7 +154,8 @@ def shard(setting: Setting, machine: Machine, reference: bool = False) -> Sharde
         shards=shards,
         replicas=replicas,
         neighbours=neighbours,
-        all_to_all=reduction != "reduce_scatter",
+        topology=topology,
+        reduction=reduction,
         wire=wire,
         sinks=has_kernels and wire == dtype,
         quantized=setting.quantize_gathers,

@@ -21,6 +21,7 @@ class _Norm(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, residual: Tensor | None) -> Any:
         total = x if residual is None else x + residual
         ctx.save_for_backward(total, weight, x.new_empty(len(x), dtype=torch.float32))
+        ctx.sink = getattr(weight, "grad_sink", lambda: None)
         out = total.neg()
         return out if residual is None else (out, total)
 
@@ -28,7 +29,10 @@ class _Norm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor, *grad_total: Tensor) -> tuple[Tensor | None, ...]:
         total, weight, _ = ctx.saved_tensors
         grad_x = torch.addcmul(grad_total[0], grad, total) if grad_total else grad * total
-        return grad_x, torch.empty_like(weight), grad_x if grad_total else None
+        grad_weight = None
+        if ctx.needs_input_grad[1] and (grad_weight := ctx.sink()) is None:
+            grad_weight = torch.empty_like(weight)
+        return grad_x, grad_weight, grad_x if grad_total else None
 
 
 class _Loss(torch.autograd.Function):

@@ -11,7 +11,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 __all__ = ["Cost", "FakeTensorMode", "Tally"]
 
 aten = torch.ops.aten
-_FREE = (aten.empty, aten.empty_like, aten.new_empty, aten._unsafe_view)
+# Operators that launch no kernel.
+_FREE = (
+    aten.empty,
+    aten.empty_like,
+    aten.empty_strided,
+    aten.new_empty,
+    aten.new_empty_strided,
+    aten._unsafe_view,
+)
 # Matmuls of a query with its keys, halved by the causal mask.
 _ATTENTION = {
     aten._scaled_dot_product_flash_attention_for_cpu: 1.0,

@@ -1,4 +1,7 @@
-"""How long a replayed step takes, with one stream that computes and a queue for each group."""
+"""How long a replayed step takes, with one stream that computes and one for each process group.
+
+The groups' streams overlap their latencies, but take turns with their bytes on a link.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -30,6 +33,7 @@ class _Clock:
         self._costs = [[], *([c] for c in costs)] if ours else [[costs[0], costs[-1]]]
         self._costs += [] if ours else [[cost] for cost in costs[1:-1]]
         self._free_at: defaultdict[Group, float] = defaultdict(float)
+        self._links_free_at = [0.0, 0.0]
         self._done_at: dict[Issue, float] = {}
         self._now = 0.0
 
@@ -51,13 +55,22 @@ class _Clock:
                 self._now += (idle := max(0.0, self._done_at.get(event.issue, 0) - self._now))
                 exposed += idle
             else:
-                took = self._machine.collective_s(event.collective, event.group, event.nbytes)
-                done = max(self._now, self._free_at[event.group]) + took
-                self._done_at[event] = self._free_at[event.group] = done
+                self._start(event)
                 # A collective reads and writes memory that the compute stream would have used.
                 moved = round(self._machine.transfer_traffic * event.nbytes)
                 self._now += self.seconds(Cost(moved=moved, kernels=1))
         return Time(self._now - start - exposed, exposed)
+
+    def _start(self, issue: Issue) -> None:
+        machine, links = self._machine, self._links_free_at
+        ready = self._done_at[issue.after] if issue.after else 0.0
+        done = start = max(self._now, ready, self._free_at[issue.group])
+        for link, busy in enumerate(machine.busy_s(issue.collective, issue.group, issue.nbytes)):
+            if busy:
+                links[link] = max(start, links[link]) + busy
+                done = max(done, links[link])
+        done += machine.delay_s(issue.collective, issue.group)
+        self._done_at[issue] = self._free_at[issue.group] = done
 
     def _costs_of(self, event: Compute) -> list[Cost]:
         field = {Phase.FORWARD: 0, Phase.BACKWARD: 1, Phase.INFERENCE: 2}[event.phase]

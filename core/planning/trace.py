@@ -60,6 +60,9 @@ def unit_costs(setting: Setting, samples: int, cuda: bool, sinks: bool) -> list[
     )
     plain = _trace(case, recompute=False)
     recomputed = _trace(case, recompute=True) if setting.recompute_layers else plain
+    reference = plain
+    if lora and setting.objective == "dpo":  # its reference is the model with the adapters off
+        reference = _trace(case._replace(lora=None), recompute=False)
     extra = 0
     if cuda and (setting.dtype.itemsize == 4 or setting.attention == "sdpa"):
         # There `models.attention` repeats keys and values for each head, and they are saved.
@@ -71,7 +74,7 @@ def unit_costs(setting: Setting, samples: int, cuda: bool, sinks: bool) -> list[
         if extra and position in (1, 2) and not recompute:
             forward = dataclasses.replace(forward, change=forward.change + extra)
             backward = dataclasses.replace(backward, change=backward.change - extra)
-        return UnitCost(forward, backward, inference=plain[position][0])
+        return UnitCost(forward, backward, inference=reference[position][0])
 
     layers = range(llama.num_hidden_layers)
     blocks = [unit(2 if layer else 1, layer < setting.recompute_layers) for layer in layers]
@@ -123,7 +126,8 @@ class _Weights:
 
         aliases = differentiable([self._values[p] for p in trained], deliver) if trained else ()
         shown = self._values | dict(zip(trained, aliases, strict=True))
-        for parameter in trained if self._sinks else ():
+        # The engine offers a sink even with no buffer to give, and the kernels go by the offer.
+        for parameter in trained:
             vars(shown[parameter])["grad_sink"] = functools.partial(
                 self._sinks.pop, parameter, None
             )

@@ -8,17 +8,24 @@ import pytest
 from tools import plan_cluster, plan_memory
 from tools.plan_cases import CPU, make_case, plan_of
 from yafsdp.planning import GPUS, Machine
+from yafsdp.planning.machine import Group
+from yafsdp.planning.sharding import shard
 
 SMALL = "hidden=64 mlp=128 layers=4 seq_len=8 precision=bf16"
+# No short shard is a multiple of both row widths.
+IN_PARTS = "hidden=96 mlp=520"
 
 
 def assert_agree(gpus, setting):
     case, machine = make_case(gpus, SMALL, setting), Machine(GPUS["h100"], gpus, gpus_per_node=4)
     seen = plan_cluster.observed(case, machine, fake_tensors=False)
-    planned = plan_cluster.predicted(plan_of(case, machine))
+    planned = plan_cluster.predicted(plan := plan_of(case, machine))
     assert planned.collectives == seen.collectives, setting
     # The engine also keeps four bytes a parameter, to learn which ones had a gradient.
     assert 0 < seen.buffer_bytes - planned.buffer_bytes <= 4 * (14 * 6 + 3), setting
+    if case.spec.llama:
+        assert planned.flops == seen.flops, setting
+    return plan
 
 
 @pytest.mark.parametrize(
@@ -36,6 +43,49 @@ def test_collectives_and_buffers_are_the_engines(gpus, setting):
     assert_agree(gpus, setting)
 
 
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "recompute=2",
+        "batch=48",
+        pytest.param("batch=24 fused=false recompute=2", marks=pytest.mark.slow),
+        pytest.param("batch=24 mode=hpz tied=true", marks=pytest.mark.slow),
+        pytest.param("batch=24 lora=4 objective=dpo", marks=pytest.mark.slow),
+        pytest.param("batch=24 reduce=two_hop precision=fp32", marks=pytest.mark.slow),
+    ],
+)
+def test_they_are_for_two_hops_on_three_nodes(setting):
+    calls = assert_agree(12, setting).collectives()
+    groups = {call.group for call in calls if call.collective == "all_to_all"}
+    assert groups == {Group(4), Group(3, stride=4)}
+
+
+@pytest.mark.parametrize(
+    ("gpus", "setting", "reduction"),
+    [
+        (16, "mode=hybrid group=8 batch=48", "two_hop"),
+        pytest.param(12, "mode=hybrid group=6 batch=24", "reduce_scatter", marks=pytest.mark.slow),
+        pytest.param(4, "reduce=two_hop batch=8", "all_to_all", marks=pytest.mark.slow),
+    ],
+)
+def test_the_reduction_follows_the_nodes_of_the_shard_group(gpus, setting, reduction):
+    plan = assert_agree(gpus, setting)
+    assert shard(plan.setting, plan.machine).reduction == reduction
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "batch=64",
+        "reduce=reduce_scatter recompute=2",
+        pytest.param("mode=hpz quantize=true", marks=pytest.mark.slow),
+    ],
+)
+def test_they_are_for_a_flat_in_several_parts(setting):
+    plan = assert_agree(32, f"{IN_PARTS} {setting}")
+    assert max(len(flat.layout.parts) for flat in shard(plan.setting, plan.machine).flats) > 1
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_they_are_in_any_mix_of_settings(seed):
@@ -45,7 +95,8 @@ def test_they_are_in_any_mix_of_settings(seed):
         f"batch={gpus * draw([1, 2, 4])} layers={draw([1, 2, 6])} vocab={draw([320, 5000])}",
         f"mode={draw(['full', 'zero2', 'hybrid', 'hpz'])} budget={draw([0, 10**5, 10**7])}",
         f"objective={draw(['pretrain', 'dpo'])} precision={draw(['bf16', 'fp32'])}",
-        f"reduce={draw(['auto', 'all_to_all', 'reduce_scatter'])} recompute={draw([0, 1])}",
+        f"reduce={draw(['auto', 'all_to_all', 'reduce_scatter', 'two_hop'])}",
+        f"recompute={draw([0, 1])}",
         *(draw(["", word]) for word in ("tied=true", "lora=4", "quantize=true", "fused=false")),
     ]
     assert_agree(gpus, " ".join(words))
@@ -63,10 +114,11 @@ def test_llama3_70b_as_one_rank_of_256():
     assert plan_cluster.check()
 
 
-def assert_memory(ranks, size, setting):
+def assert_memory(ranks, size, setting, per_node=2):
     case = make_case(size, setting)
-    measured = ranks.run(size, plan_memory.measure, case)[0]
-    assert plan_of(case, Machine(CPU, size)).tensor_bytes == pytest.approx(measured, rel=0.03)
+    measured = ranks.run(size, plan_memory.measure, case, per_node)[0]
+    planned = plan_of(case, Machine(CPU, size, per_node))
+    assert planned.tensor_bytes == pytest.approx(measured, rel=0.03)
 
 
 def test_tensor_memory_is_that_of_real_ranks(ranks):
@@ -74,14 +126,48 @@ def test_tensor_memory_is_that_of_real_ranks(ranks):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("setting", plan_memory.SETTINGS[2][3:])
+@pytest.mark.parametrize("setting", plan_memory.SETTINGS[2, 2])
 def test_it_is_in_the_other_settings(ranks, setting):
     assert_memory(ranks, 2, setting)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("setting", plan_memory.SETTINGS[4, 2])
+def test_it_is_on_two_nodes(ranks, setting):
+    assert_memory(ranks, 4, setting)
+
+
+def test_gradient_shards_add_to_the_peak_only_with_accumulation():
+    def memory(*words):
+        case = make_case(8, "model.name=llama3-8b seq_len=4096", *words)
+        return plan_of(case, Machine(GPUS["h100"], 8)).memory
+
+    numel = 8_030_261_248 / 8
+    assert memory().shards == pytest.approx((4 + 2) * numel, rel=1e-3)
+    assert memory("batch=16").shards == pytest.approx((4 + 2 + 4) * numel, rel=1e-3)
+    # With next to no activations, the peak comes when backward has made them all.
+    assert memory("seq_len=8").shards == pytest.approx((4 + 2 + 4) * numel, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "reduce", "connections"),
+    [
+        (1, "auto", 0),
+        (8, "auto", 3.3e9),
+        (8, "reduce_scatter", 0),
+        (64, "auto", 3.3e9 + 2**28),
+        (64, "reduce_scatter", 0),
+    ],
+)
+def test_the_reserve_counts_the_connections_of_all_to_alls(gpus, reduce, connections):
+    plan = plan_of(make_case(gpus, SMALL, f"reduce={reduce}"), Machine(GPUS["h100"], gpus))
+    rest = 2**31 + 0.05 * plan.tensor_bytes
+    assert plan.memory.reserve - rest == pytest.approx(connections, abs=10)
+
+
 def test_offload_moves_the_shards_to_the_host_and_costs_time():
     machine = Machine(GPUS["h100"], 4)
-    kept = plan_of(make_case(4, "model.name=llama3-8b seq_len=2048"), machine)
+    kept = plan_of(make_case(4, "model.name=llama3-8b seq_len=2048 batch=8"), machine)
     moved = dataclasses.replace(kept, setting=dataclasses.replace(kept.setting, offload=True))
     assert (moved.memory.shards, moved.memory.optimizer) == (0, 0)
     assert moved.host_bytes == kept.memory.shards + kept.memory.optimizer

@@ -11,6 +11,7 @@ from yafsdp.launch.config import load_recipe, shipped_recipes
 from yafsdp.planning import GPUS
 
 GIB = 2**30
+UNEVEN = "sharding.reduce=two_hop sharding.group_size=6"  # on nodes of 8
 LARGE = {name: path for name, path in shipped_recipes().items() if name.startswith("llama")}
 
 
@@ -115,6 +116,15 @@ def test_tuning_prints_overrides_that_give_its_plan_and_beat_their_neighbours(pl
             assert not rival["fits"] or tuned["step_s"] <= 1.01 * rival["step_s"]
 
 
+def test_searches_leave_out_hybrid_groups_that_two_hops_cannot_serve(plan):
+    assert "sharding.mode=hybrid" not in plan("demo --gpus 24 --tune", UNEVEN)["overrides"]
+    words = "demo --gpus 6 --gpus-per-node 6 --scaling sharding.mode=hybrid sharding.reduce=two_hop"
+    points = plan(words, "sharding.group_size=2")["scaling"]
+    assert "sharding.group_size=null" not in points[1]["overrides"]
+    points = plan(words.replace("--gpus 6", "--gpus 4"), "sharding.group_size=4")["scaling"]
+    assert "sharding.group_size=null" in points[1]["overrides"]
+
+
 def test_scaling_runs_from_one_node_to_4096_gpus(plan, tmp_path):
     points = plan("llama3-70b-pretrain --gpus 256 --plot", str(tmp_path / "a.png"))["scaling"]
     assert [point["gpus"] for point in points] == [8 << power for power in range(10)]
@@ -137,6 +147,7 @@ def test_another_gpu_replaces_the_figures(plan):
         ("--gpus 8 --gpu v100", f"unknown GPU 'v100'; the known ones are {', '.join(GPUS)}"),
         ("--gpus 12", "--gpus: 12 do not fill nodes of 8"),
         ("--gpus 16", "train.global_batch_size: 24 does not split over 16 ranks"),
+        (f"--gpus 24 {UNEVEN} sharding.mode=hybrid", "sharding.reduce: reduce='two_hop' needs"),
         ("--gpus 0", "--gpus"),
         ("--tflops 0", "--tflops: should be a number"),
         ("--network-gbit nan", "--network-gbit: should be a number"),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import os
 import weakref
 from unittest import mock
 
@@ -24,7 +25,7 @@ def test_a_pinned_block_is_rounded_up_to_a_power_of_two():
     assert list(map(pinned_bytes, sizes)) == [0, 1, 4, 4096, 8192, 2**34]
 
 
-def buffers_of_a_rank(case, folder):
+def buffers_of_a_rank(case, folder, per_node=8):
     """The bytes of each shard that offload would pin, and of each buffer of a snapshot."""
     made, new_shard = [], Flat.new_shard
 
@@ -34,9 +35,11 @@ def buffers_of_a_rank(case, folder):
         return shard
 
     (step,) = made_up_steps(case, 1, dist.get_rank(), dist.get_world_size())
-    with mock.patch.object(Flat, "new_shard", recording):
+    nodes = mock.patch.dict(os.environ, LOCAL_WORLD_SIZE=str(per_node))
+    with nodes, mock.patch.object(Flat, "new_shard", recording):
         engine = Yafsdp(case, torch.device("cpu"))
-        engine.step(1, step)
+        with mock.patch.object(engine.optimizer, "zero_grad"):  # it would free the gradient shards
+            engine.step(1, step)
     gc.collect()  # tying replaces a master, whose pinned block torch would give to the gradient
     shards = [shard.nbytes for ref in made if (shard := ref()) is not None and not shard.is_meta]
     # DPO's reference is left out: like LoRA's base it is frozen, and so is never copied.
@@ -78,6 +81,15 @@ def test_it_is_what_real_ranks_ask_for(ranks, tmp_path, setting):
     offloaded = planned(case, h100, 3, 3, offload=True)
     assert offloaded.host_memory == (sum(blocks) + 3 * moments, sum(exact), rounding)
     assert offloaded.host_memory.offloaded == 3 * offloaded.host_bytes
+
+
+@pytest.mark.slow
+def test_a_node_holds_the_shards_that_two_hops_give_it(ranks, tmp_path):
+    case = make_case(4, SMALL)
+    snapshots = [sizes for _, sizes in ranks.run(4, buffers_of_a_rank, case, tmp_path, 2)]
+    pinned = [sum(map(pinned_bytes, sizes)) for sizes in snapshots]
+    fullest = max(sum(pinned[:2]), sum(pinned[2:]))
+    assert planned(case, GPUS["h100"], 4, 2).node_host_bytes == fullest
 
 
 def test_replicas_share_the_snapshot(ranks, tmp_path):

@@ -1,12 +1,16 @@
 import dataclasses
+import itertools
 
 import pytest
 
 from tools import published
 from tools.fitting import fit
 from yafsdp import models
+from yafsdp.engine.schedule import Phase
 from yafsdp.planning import GPUS, Machine, Plan, Setting, recognise, smallest_change
 from yafsdp.planning.machine import Group
+from yafsdp.planning.replay import Compute, Issue, Wait, replay
+from yafsdp.planning.sharding import shard
 
 A100 = GPUS["a100-80gb"]
 SETTING = Setting(models.preset("llama3-8b"), 2048, 64)
@@ -40,13 +44,29 @@ def test_with_free_memory_and_links_a_step_is_its_flops():
         assert plan.time == pytest.approx((flops / 156e12, 0))
 
 
-def test_on_a_slow_network_a_step_is_its_bytes():
+# Two gathers in bf16, less the second of both ends, and a sum in fp32 or in bf16 for 7 other nodes.
+@pytest.mark.parametrize(
+    ("reduce", "a_parameter"), [("reduce_scatter", 3.6 + 4), ("auto", 3.6 + 2 * 7 / 8)]
+)
+def test_on_a_slow_network_a_step_is_its_bytes(reduce, a_parameter):
     slow = dataclasses.replace(A100, network_bandwidth=1e6)
-    plan = Plan(SETTING, Machine(slow, 64, latency_s=0))
-    sent = sum(each.nbytes for each in plan.collectives()) * 63 / 64
+    plan = Plan(dataclasses.replace(SETTING, reduce=reduce), Machine(slow, 64, latency_s=0))
+    # The share of a buffer that leaves a node: in a ring, in a first hop and in eight second hops.
+    leaves = {Group(64): 63 / 64, Group(8): 0, Group(8, stride=8): 8 * 7 / 8}
+    sent = sum(each.nbytes * leaves[each.group] for each in plan.collectives())
     assert plan.step_s == pytest.approx(sent / (8e6 * 0.8), rel=1e-3)
-    # Two gathers in bf16 and a sum in fp32, less the second gather of both ends.
-    assert sent == pytest.approx(7.6 * SETTING.model.parameters, rel=0.02)
+    assert sent == pytest.approx(a_parameter * SETTING.model.parameters, rel=0.02)
+
+
+@pytest.mark.parametrize("gpus", [8, 64])
+def test_a_micro_batch_ends_with_its_last_sums_in_flight(gpus):
+    step = replay(shard(SETTING, Machine(A100, gpus)), None, False, 3)
+    for events, following in itertools.pairwise(step.micro_batches):
+        *_, last = (e for e in events if isinstance(e, Issue) and e.collective == "all_to_all")
+        assert Wait(last) not in events
+        before = following[: following.index(Wait(last))]
+        phases = [event.phase for event in before if isinstance(event, Compute)]
+        assert phases == [Phase.FORWARD] * (1 + 1 + 32 + 1)  # root, embedding, blocks, head
 
 
 @pytest.mark.parametrize(
