@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -11,21 +12,25 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import yafsdp
 from tests.engine.test_field_cases import SinkBlock, summed
+from tests.engine.test_parts import awkward_net
 from tests.engine.twin import (
     BF16,
     Net,
     assert_same,
     backward,
     check,
+    on_nodes_of,
     pair,
     shard_blocks,
     train_both,
 )
 from tests.ranks import World
+from yafsdp.engine.flat import flat_of
+from yafsdp.engine.wire import Wire
 
 # With a large eps an update depends on the gradient's scale, so wrong clipping shows.
 ADAMW = {"lr": 0.05, "eps": 0.01, "weight_decay": 0.1}
-MAX_GRAD_NORM = 0.25
+MAX_GRAD_NORM = 0.1
 # Relative, in norm: twice the largest error of one rounding to bf16.
 BF16_ERROR = 2**-7
 
@@ -96,18 +101,38 @@ def in_bf16(device):
     train_in_bf16(*pair(Net, sharder(device, mp_policy=BF16), device))
 
 
+def in_two_hops(device):
+    """Two nodes of two ranks. On CUDA the last hop of a micro-batch starts on a side stream."""
+    spy = mock.patch.object(Wire, "in_background", autospec=True, side_effect=Wire.in_background)
+    with on_nodes_of(2), spy as in_background:
+        train_in_bf16(*pair(Net, sharder(device, mp_policy=BF16), device), micro_batches=3)
+    groups = {call.args[0].group for call in in_background.call_args_list}
+    local_rank = dist.get_rank() % 2
+    assert list(map(dist.get_process_group_ranks, groups)) == [[local_rank, local_rank + 2]]
+
+
+def in_parts(device):
+    """A flat in several parts takes the coalesced collectives in fp32, and two hops in bf16."""
+    with on_nodes_of(2):
+        model, twin = pair(awkward_net, sharder(device), device)
+        assert len(flat_of(model.blocks[0][0].weight).layout.parts) > 1
+        train_both(model, twin)
+        train_in_bf16(*pair(awkward_net, sharder(device, mp_policy=BF16), device), micro_batches=2)
+
+
+ON_FOUR_RANKS = (in_two_hops, in_parts)
 SCENARIOS = (in_fp32, offloaded, in_bf16)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["nccl", "gloo"])
 def test_on_cuda(backend):
-    size = min(torch.cuda.device_count(), 4) if backend == "nccl" else 2
+    size = min(torch.cuda.device_count(), 4) if backend == "nccl" else 4
     with contextlib.closing(World(size, backend)) as world:
-        for scenario in SCENARIOS:
+        for scenario in SCENARIOS + (ON_FOUR_RANKS if size == 4 else ()):
             world.run(scenario, "cuda")
 
 
-@pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.parametrize("scenario", SCENARIOS + ON_FOUR_RANKS)
 def test_the_same_scenarios_on_cpu(ranks, scenario):
-    ranks.run(2, scenario, "cpu")
+    ranks.run(4, scenario, "cpu")
