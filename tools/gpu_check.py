@@ -1,13 +1,14 @@
 """Runs all that needs a GPU, offline, in under 10 minutes, and writes one JSON file.
 
-It needs torch, triton, transformers and pytest, and runs this checkout without installing it.
-See docs/kernels.md.
+It runs this checkout without installing it. docs/kernels.md says what each section needs.
 """
 
 import argparse
 import contextlib
 import importlib.metadata
+import importlib.util
 import json
+import math
 import os
 import signal
 import subprocess
@@ -27,8 +28,19 @@ PASSED, FAILED, MISSED, NOT_MEASURED = "passed", "failed", "missed", "not measur
 RANKS = 256
 # Relative, in norm, between two bf16 computations of one thing: 4 eps.
 MAX_ERROR = 2**-5
+# Relative, between two runs' losses at any step. On CPU, bf16 and fp32 differ by up to 9e-4.
+MAX_LOSS_GAP = {"unbroken": 2e-3, "reference": 5e-3}
+# The most that the last loss may be of the first. On CPU it is 0.5 to 0.65.
+MAX_LOSS_RATIO = 0.75
+# What `yafsdp train` imports beyond torch, with tracking off and text as its data.
+TRAINER_MODULES = ("filelock", "pydantic", "safetensors", "transformers", "typer", "xxhash", "yaml")
 # Each section's share of the time. What one leaves goes to those after it.
-SHARES = {"one_rank": 0.25, "attention": 0.1, "kernels": 0.2, "tests": 0.45}
+SHARES = {"one_rank": 0.2, "attention": 0.07, "kernels": 0.18, "trainer": 0.2, "tests": 0.35}
+# `python -m pytest`, with compiled kernels kept where the trainer keeps them.
+PYTEST = (
+    "from yafsdp.launch.compile_cache import keep_caches_on_node; keep_caches_on_node(); "
+    "import pytest; raise SystemExit(pytest.main())"
+)
 
 Section = dict[str, Any]
 
@@ -43,7 +55,8 @@ class Checker:
         self._running: set[subprocess.Popen[bytes]] = set()
         # The package's folders in their installed shape.
         (package := folder / "yafsdp").mkdir()
-        for path in [*(ROOT / "core").glob("[!.]*"), ROOT / "kernels", ROOT / "models"]:
+        beside_core = [ROOT / name for name in ("kernels", "models", "launch")]
+        for path in [*(ROOT / "core").glob("[!.]*"), *beside_core]:
             (package / path.name).symlink_to(path)
         paths = filter(None, [str(folder), os.environ.get("PYTHONPATH")])
         self._env = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), "HF_HUB_OFFLINE": "1"}
@@ -82,55 +95,70 @@ class Checker:
         """What a tool wrote, in part if it failed, and then with an "error"."""
         output = self.folder / "output.json"
         output.unlink(missing_ok=True)
-        error = self.python(f"tools/{script}", *arguments, *self.size, f"--json={output}")
+        error = self.python(f"tools/{script}", *arguments, f"--json={output}")
         result = json.loads(output.read_text()) if output.exists() else {}
         return result | ({"error": error} if error else {})
 
     def one_rank(self) -> Section:
         engines = {
-            name: self.tool("one_rank.py", name, f"--ranks={RANKS}") for name in ("yafsdp", "fsdp2")
+            name: self.tool("one_rank.py", name, f"--ranks={RANKS}", *self.size)
+            for name in ("yafsdp", "fsdp2")
         }
         label = f"one rank of {RANKS}, no network"
         return {**judge_one_rank(*engines.values()), "label": label, "engines": engines}
 
     def attention(self) -> Section:
-        result = self.tool("kernel_bench.py", "--parts", "attention")
+        result = self.tool("kernel_bench.py", *self.size, "--parts", "attention")
         flash = all(row["auto_is"] != "sdpa" for row in result.get("attention", []))
         return {"status": judge_rows(result, "attention", flash), **result}
 
     def kernels(self) -> Section:
         compiler = f"--compiler={'aot_eager' if self.tiny else 'inductor'}"
-        result = self.tool("kernel_bench.py", compiler, "--parts", "engine", "model")
+        result = self.tool("kernel_bench.py", *self.size, compiler, "--parts", "engine", "model")
         return {"status": judge_rows(result, "model", result.get("kernels") == "triton"), **result}
 
+    def trainer(self) -> Section:
+        if missing := [name for name in TRAINER_MODULES if not importlib.util.find_spec(name)]:
+            return {"status": NOT_MEASURED, "reason": f"cannot import {', '.join(missing)}"}
+        model = f"--model={'tiny' if self.tiny else 'demo'}"
+        result = self.tool("gpu_trainer.py", model, f"--folder={self.folder / 'runs'}")
+        return {**judge_trainer(result), **result}
+
     def tests(self) -> Section:
-        names = ("kernels", "models", "engine")
+        files = gpu_test_files(ROOT / "tests")
+        if not files:
+            return {"status": FAILED, "error": "tests/ has no test marked gpu"}
         # Side by side: they spend their time compiling and starting ranks, not on the GPU.
-        with ThreadPoolExecutor(len(names)) as pool:
+        with ThreadPoolExecutor(len(files)) as pool:
             try:
-                suites = dict(zip(names, pool.map(self._suite, names), strict=True))
+                suites = dict(zip(files, pool.map(self._suite, files, files.values()), strict=True))
             finally:
                 for process in list(self._running):
                     self._end(process)
         return {"status": worst(list(suites.values())), **suites}
 
-    def _suite(self, name: str) -> Section:
-        files = sorted((ROOT / "tests" / name).glob("test_*.py"))
-        # Other files may import packages that this check does without. The kernels' tests take
-        # their marks from fixtures.
-        chosen = [
-            str(file) for file in files if name == "kernels" or "mark.gpu" in file.read_text()
-        ]
-        if not chosen:
-            return {"status": FAILED, "error": f"tests/{name} has no test marked gpu"}
+    def _suite(self, name: str, files: list[Path]) -> Section:
         report = self.folder / f"{name}.xml"
         options = ["-m", "gpu", "-p", "no:cacheprovider", f"--basetemp={report}.tmp"]
         error = self.python(
-            "-m", "pytest", *options, f"--junitxml={report}", *chosen, accept=(0, 1)
+            "-c", PYTEST, *options, f"--junitxml={report}", *map(str, files), accept=(0, 1)
         )
         if error or not report.exists():
             return {"status": FAILED, "error": error or "pytest did not start; is it installed?"}
         return read_junit(report)
+
+
+def gpu_test_files(tests: Path) -> dict[str, list[Path]]:
+    """By top folder, the test files that have the mark, or lie below a conftest.py that has it.
+
+    pytest cannot be asked, since other files import packages that this check does without.
+    """
+    marked = {path for path in tests.rglob("*.py") if "mark.gpu" in path.read_text("utf-8")}
+    found: dict[str, list[Path]] = {}
+    for path in sorted(tests.rglob("test_*.py")):
+        if marked & {path, *(folder / "conftest.py" for folder in path.parents)}:
+            found.setdefault(path.relative_to(tests).parts[0], []).append(path)
+    return found
 
 
 def read_junit(path: Path) -> Section:
@@ -144,7 +172,7 @@ def read_junit(path: Path) -> Section:
             skipped += 1
         else:
             passed += 1
-    status = FAILED if failures else PASSED if passed else NOT_MEASURED
+    status = FAILED if failures else PASSED if passed and not skipped else NOT_MEASURED
     return {"status": status, "passed": passed, "skipped": skipped, "failures": failures}
 
 
@@ -160,6 +188,9 @@ def judge_one_rank(ours: Section, peer: Section) -> Section:
         return {"status": FAILED}
     if not (ours["finite"] and peer["finite"]):
         return {"status": FAILED, "error": "a gradient norm was not finite, which voids the times"}
+    for kinds in (set(ours["collectives"]), set(peer["collectives"])):
+        if "all_gather" not in kinds or not kinds & {"reduce_scatter", "all_to_all"}:
+            return {"status": FAILED, "error": "an engine went past the stand-in collectives"}
     if ours["reserved_bytes"] is None:
         return {"status": NOT_MEASURED}
     targets = {
@@ -173,6 +204,30 @@ def judge_one_rank(ours: Section, peer: Section) -> Section:
         "targets": targets,
         "time_ratio": ours["step_s"] / peer["step_s"],
         "reserved_ratio": ours["reserved_bytes"] / peer["reserved_bytes"],
+    }
+
+
+def judge_trainer(result: Section) -> Section:
+    if "error" in result:
+        return {"status": FAILED}
+    runs = result["losses"]
+    for name, losses in runs.items():
+        if len(losses) != result["steps"] or None in losses or not all(map(math.isfinite, losses)):
+            return {"status": FAILED, "error": f"the {name} run lacks a finite loss for some step"}
+    resumed = runs["resumed"]
+    gaps = {
+        name: max(abs(ours / theirs - 1) for ours, theirs in zip(resumed, runs[name], strict=True))
+        for name in MAX_LOSS_GAP
+    }
+    checks = {
+        "loss_falls": resumed[-1] <= MAX_LOSS_RATIO * resumed[0],
+        **{f"follows_{name}": gap <= MAX_LOSS_GAP[name] for name, gap in gaps.items()},
+    }
+    right = PASSED if "Triton kernels" in result["run"] else NOT_MEASURED
+    return {
+        "status": right if all(checks.values()) else FAILED,
+        "checks": checks,
+        "loss_gaps": gaps,
     }
 
 
@@ -233,9 +288,12 @@ def main(argv: list[str] | None = None) -> int:
         for name, section in run_sections(checker, names, args.seconds):
             sections[name] = section
             write()
-            print(f"{name}: {section['status']} ({section['seconds']} s)", flush=True)
+            reason = f": {section['reason']}" if "reason" in section else ""
+            print(f"{name}: {section['status']} ({section['seconds']} s){reason}", flush=True)
     print(f"Wrote {args.json}.")
-    return int(worst(list(sections.values())) in (FAILED, MISSED))
+    # Where there is a GPU, a section that was asked for and did not run is no success.
+    acceptable = (PASSED,) if gpu else (PASSED, NOT_MEASURED)
+    return int(any(sections[name]["status"] not in acceptable for name in names))
 
 
 if __name__ == "__main__":

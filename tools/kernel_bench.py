@@ -14,6 +14,7 @@ from torch import Tensor
 
 from yafsdp import kernels, models
 from yafsdp.kernels import adamw, flat, pack, quantize
+from yafsdp.launch.compile_cache import keep_caches_on_node
 from yafsdp.models.attention import Packing, attend, resolve_backend
 from yafsdp.models.ops import select_ops
 
@@ -265,4 +266,5 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    keep_caches_on_node()
     main()

@@ -1,13 +1,16 @@
 """Trains as one rank of a large job, with no network, and writes what a step cost.
 
-torch's fake process group stands in for the peers. Kernels, copies and memory are real; the
-values are not, so the loss means nothing. tools/gpu_check.py runs this once for each engine.
+torch's fake process group and gpu_collectives.py stand in for the peers. Kernels, copies and
+memory are real; the values are not, so the loss means nothing. tools/gpu_check.py runs this once
+for each engine.
 """
 
 import argparse
 import itertools
 import json
+import os
 import statistics
+import sys
 import time
 import warnings
 from collections.abc import Callable
@@ -20,10 +23,16 @@ from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+# Last on the path: first, our kernels/ folder would hide the `kernels` that transformers imports.
+sys.path.append(str(Path(__file__).resolve().parent.parent))
+
 import yafsdp
+from tools.gpu_collectives import stand_in_collectives
 from yafsdp import models
+from yafsdp.launch.compile_cache import keep_caches_on_node
 
 WARM_UP, ROUNDS, STEPS = 3, 3, 3
+RANKS_PER_NODE = 8
 ADAMW: dict[str, Any] = {"lr": 1e-5, "betas": (0.9, 0.95), "weight_decay": 0.1}
 
 
@@ -41,6 +50,7 @@ def shard(engine: str, spec: models.ModelSpec, device: torch.device) -> models.C
         keep = engine == "fsdp2" and unit is units[-1]
         library.fully_shard(unit, reshard_after_forward=not keep, **options)
     library.fully_shard(model, **options)
+    units[0].set_unshard_in_backward(False)  # The embedding's backward needs no weights.
     if engine == "fsdp2":
         for unit, following in itertools.pairwise(units):
             unit.set_modules_to_forward_prefetch([following])
@@ -127,14 +137,18 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--json", type=Path, required=True)
     args = parser.parse_args(argv)
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+    os.environ["LOCAL_WORLD_SIZE"] = str(min(RANKS_PER_NODE, args.ranks))
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=args.ranks)
     try:
         torch.manual_seed(0)
-        step = stepper(args.engine, models.preset(args.model), args.tokens, device)
-        args.json.write_text(json.dumps(measure(step, device)))
+        with stand_in_collectives(device) as calls:
+            step = stepper(args.engine, models.preset(args.model), args.tokens, device)
+            result = measure(step, device)
+        args.json.write_text(json.dumps({**result, "collectives": calls}))
     finally:
         dist.destroy_process_group()
 
 
 if __name__ == "__main__":
+    keep_caches_on_node()
     main()
