@@ -9,6 +9,12 @@ from tools.bench_names import ENGINES, FLOOR, KERNELS, OURS, SHARDED_PEERS
 
 # How far a loss may lie from the engines' median, as a share of it (or of 1 if it is smaller).
 LOSS_TOLERANCE = {"fp32": 2e-4, "bf16": 2e-2}
+# The columns that a shaped link adds, by their keys in a row.
+_LINK_COLUMNS = {
+    "link_bytes": "link MiB",
+    "link_weight_bytes": "weight MiB",
+    "link_gradient_bytes": "gradient MiB",
+}
 Row = dict[str, Any]
 
 
@@ -66,11 +72,17 @@ def compare(rows: Mapping[str, Row], tolerance: float) -> Row:
         if peaks := [(ran[n][key], n) for n in SHARDED_PEERS if ran.get(n, {}).get(key)]:
             least, leanest = min(peaks)
             result["memory_ratio"][key] = {"of": leanest, "ratio": ours[key] / least}
+    if sent := ours.get("link_gradient_bytes"):
+        result["link_gradient_ratio"] = {
+            name: sent / ran[name]["link_gradient_bytes"]
+            for name in SHARDED_PEERS
+            if ran.get(name, {}).get("link_gradient_bytes")
+        }
     return result
 
 
-def _mib(count: int | None) -> str:
-    return "" if count is None else f"{count / 2**20:,.0f}"
+def _mib(count: int | None, decimals: int = 0) -> str:
+    return "" if count is None else f"{count / 2**20:,.{decimals}f}"
 
 
 def _cut(cut: Row | None) -> str:
@@ -85,6 +97,8 @@ def table(case: Row) -> str:
     lines = [
         ["engine", "step ms", "quartiles", "yafsdp saves", "peak MiB", "live MiB", "loss gap"],
     ]
+    link_columns = _LINK_COLUMNS if case["conditions"].get("link_mbit") else {}
+    lines[0] += link_columns.values()
     for name, row in rows.items():
         if "error" not in row:
             lines.append(
@@ -96,6 +110,7 @@ def table(case: Row) -> str:
                     _mib(row.get("peak_bytes")),
                     _mib(row.get("peak_live_bytes")),
                     f"{row['loss_gap']:.1e}" if "loss_gap" in row else "",
+                    *(_mib(row.get(key), decimals=2) for key in link_columns),
                 ]
             )
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
@@ -122,6 +137,8 @@ def _findings(case: Row, rows: Mapping[str, Row]) -> list[str]:
         per_layer = 1e3 * ours["step_s"] / case["conditions"]["layers"]
         buffers = _mib(ours["buffer_bytes"])
         lines.append(f"yafsdp takes {per_layer:,.2f} ms a layer, with {buffers} MiB of buffers.")
+    for name, ratio in case.get("link_gradient_ratio", {}).items():
+        lines.append(f"yafsdp sends {ratio:.2f}x the gradient bytes of {name} over the link.")
     if mbit := case["conditions"].get("measured_link_mbit"):
         lines.append(f"The link carried {mbit:,.0f} Mbit/s.")
     return lines

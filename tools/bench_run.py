@@ -20,6 +20,7 @@ from tools.bench_case import Case, prepare_case
 from tools.bench_names import ENGINES, FLOOR, KERNELS, REFERENCES
 from tools.bench_teams import Cluster, Plan, Record, join_cluster, run_rounds
 from yafsdp.launch import hardware, specs, wiring
+from yafsdp.launch.compile_cache import keep_caches_on_node
 from yafsdp.launch.config import Recipe, load_recipe
 from yafsdp.launch.errors import UsageError
 from yafsdp.training.tracking import without_password
@@ -60,7 +61,7 @@ def make_cases(args: argparse.Namespace, ranks: int) -> list[Case]:
             stock_optimizer=args.stock_optimizer,
             zero3_settings=args.zero3,
         )
-        cases.append(dataclasses.replace(case, label=_label(case, ranks, args.link)))
+        cases.append(dataclasses.replace(case, label=_label(case, ranks, args.link, args.nodes)))
     return cases
 
 
@@ -68,7 +69,7 @@ def _layers(case: Case) -> int:
     return len(wiring.build_model(case.recipe, case.spec, torch.float32).blocks()) or 1
 
 
-def _label(case: Case, ranks: int, link: float | None) -> str:
+def _label(case: Case, ranks: int, link: float | None, nodes: int | None) -> str:
     recipe = case.recipe
     per_rank = recipe.train.global_batch_size // ranks
     pretrain = recipe.objective == "pretrain"
@@ -82,6 +83,7 @@ def _label(case: Case, ranks: int, link: float | None) -> str:
         f"{recipe.sharding.mode} sharding" if recipe.sharding.mode != "full" else "",
         "transformers' model" if case.spec.llama is None else "",
         "stock AdamW" if case.stock_optimizer else "",
+        f"{nodes} nodes" if nodes else "",
         f"{link:,g} Mbit/s link" if link else "",
     ]
     return ", ".join(filter(None, parts))
@@ -115,7 +117,7 @@ def _must_restart(case: Case, engines: int, cluster: Cluster) -> bool:
 def _row(name: str, record: Record, plan: Plan) -> dict[str, Any]:
     if record.error is not None:
         return {"error": record.error}
-    row = bench_report.summarise(record.rounds, plan.steps) | record.memory
+    row = bench_report.summarise(record.rounds, plan.steps) | record.memory | record.traffic
     if name == FLOOR:
         meaningless = ("losses", "grad_norms", "peak_bytes", "peak_live_bytes")
         row = {key: value for key, value in row.items() if key not in meaningless}
@@ -147,6 +149,7 @@ def measure(
         "stock_model": args.stock_model,
         "stock_optimizer": args.stock_optimizer,
         "link_mbit": args.link,
+        "link_nodes": (args.nodes or cluster.ranks) if args.link else None,
         "measured_link_mbit": next((r.link_mbit for r in records.values() if r.link_mbit), None),
         **dataclasses.asdict(plan),
         "loss_tolerance": tolerance,
@@ -199,11 +202,13 @@ def _prepare_outputs(folder: Path, json_path: Path, leads: bool) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """0 if every case has agreeing losses and our engine ran in it, else 1."""
+    # Here, since the ranks fork from a server that has loaded dynamo. They inherit the variables.
+    keep_caches_on_node()
     recipe = load_recipe(args.recipe or DEFAULT_RECIPE, args.overrides)
     folder = specs.run_dir(recipe) / "compare"
     json_path = args.json or folder / "compare.json"
     results: list[dict[str, Any]] = []
-    with join_cluster(args.nproc, args.link, recipe.train.join_timeout_s) as cluster:
+    with join_cluster(args.nproc, args.link, recipe.train.join_timeout_s, args.nodes) as cluster:
 
         def say(text: str) -> None:
             if cluster.leads:

@@ -23,7 +23,8 @@ import torch.distributed as dist
 
 from tools.bench_case import Case
 from tools.bench_link import shaped_link
-from tools.bench_worker import Seat, serve
+from tools.bench_names import FLOOR
+from tools.bench_worker import TRAFFIC_STEPS, Seat, serve
 from yafsdp.launch import hardware
 from yafsdp.launch.errors import UsageError
 from yafsdp.launch.launcher import this_node
@@ -51,8 +52,12 @@ class Cluster:
 
 
 @contextlib.contextmanager
-def join_cluster(nproc: int | None, link_mbit: float | None, timeout_s: float) -> Iterator[Cluster]:
+def join_cluster(
+    nproc: int | None, link_mbit: float | None, timeout_s: float, nodes: int | None = None
+) -> Iterator[Cluster]:
     """This coordinator's ranks, from torchrun's variables, the `PET_*` ones or `nproc`."""
+    if nodes and not link_mbit:
+        raise UsageError("--nodes needs --link, which joins the nodes; add --link 1gbit, say")
     timeout = datetime.timedelta(seconds=timeout_s)
     node, gpus = this_node(nproc), torch.cuda.device_count()
     with contextlib.ExitStack() as stack:
@@ -82,10 +87,28 @@ def join_cluster(nproc: int | None, link_mbit: float | None, timeout_s: float) -
                     "--link shapes the traffic of two or more CPU ranks that this script starts "
                     "on one machine; hide any GPUs with CUDA_VISIBLE_DEVICES="
                 )
-            spaces = stack.enter_context(shaped_link(ranks, link_mbit))
-            seats = [dataclasses.replace(seat, namespace=spaces[seat.rank]) for seat in seats]
+            seats = stack.enter_context(_on_shaped_nodes(seats, nodes, link_mbit))
         yield Cluster(seats, dist.PrefixStore("compare", store))
         _leave_together(store, seats)
+
+
+@contextlib.contextmanager
+def _on_shaped_nodes(seats: list[Seat], nodes: int | None, mbit: float) -> Iterator[list[Seat]]:
+    """Deals consecutive ranks into `nodes` namespaces, or by default each into its own."""
+    ranks = len(seats)
+    per_node = 1
+    if nodes:
+        if nodes < 2 or ranks % nodes:
+            raise UsageError(
+                f"--nodes must be at least 2 and divide the {ranks} ranks of --nproc, not {nodes}"
+            )
+        per_node = ranks // nodes
+        seats = [
+            dataclasses.replace(seat, local_rank=seat.rank % per_node, local_ranks=per_node)
+            for seat in seats
+        ]
+    with shaped_link(ranks // per_node, mbit) as spaces:
+        yield [dataclasses.replace(seat, namespace=spaces[seat.rank // per_node]) for seat in seats]
 
 
 def _leave_together(store: dist.Store, seats: list[Seat]) -> None:
@@ -184,6 +207,7 @@ class Record:
 
     rounds: list[dict[str, Any]] = field(default_factory=list)
     memory: dict[str, Any] = field(default_factory=dict)
+    traffic: dict[str, Any] = field(default_factory=dict)
     link_mbit: float | None = None
     error: str | None = None
 
@@ -194,7 +218,8 @@ def run_rounds(
     """Every engine does a round before any does the next, so that drift meets them alike."""
     records = {name: Record() for name in names}
     teams: dict[str, Team] = {}
-    steps = plan.warmup + plan.rounds * (plan.steps + 1)
+    shaped = cluster.seats[0].namespace is not None
+    steps = plan.warmup + plan.rounds * (plan.steps + 1) + (TRAFFIC_STEPS if shaped else 0)
 
     def visit(name: str, last: bool) -> None:
         # One that has waited for its turn has cold caches and may have prefetched for free.
@@ -205,7 +230,9 @@ def run_rounds(
         record.rounds.append(team.call("train", untimed + plan.steps))
         if last:
             record.memory = team.call("memory")
-            if cluster.seats[0].namespace and not any(r.link_mbit for r in records.values()):
+            if shaped and name != FLOOR:
+                record.traffic = team.call("traffic")
+            if shaped and not any(r.link_mbit for r in records.values()):
                 record.link_mbit = team.call("probe_link")
 
     try:

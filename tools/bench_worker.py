@@ -1,5 +1,6 @@
 """One rank of one engine. It waits on a pipe, and does a round of steps when it is told to."""
 
+import contextlib
 import datetime
 import os
 import signal
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -19,6 +21,7 @@ from tools.bench_case import Case, load_steps
 from tools.bench_engines import Engine, Floor, Unsupported, Yafsdp
 from tools.bench_memory import CudaMeter, HostMeter
 from tools.bench_names import FLOOR, KERNELS, OURS
+from yafsdp.engine.wire import Wire
 
 ENGINES: dict[str, type[Engine]] = {
     OURS: Yafsdp,
@@ -29,6 +32,7 @@ ENGINES: dict[str, type[Engine]] = {
     "ddp": bench_peers.Ddp,
     FLOOR: Floor,
 }
+TRAFFIC_STEPS = 2
 _PROBE_BYTES = 16 * 2**20
 
 
@@ -78,6 +82,21 @@ def _over_ranks(values: list[float], op: Any) -> list[float]:
     tensor = torch.tensor(values, dtype=torch.float64)
     dist.all_reduce(tensor, op)
     return tensor.tolist()
+
+
+def _gradients_withheld() -> contextlib.AbstractContextManager[Any]:
+    """Our engine keeps its schedule, but its reductions send nothing.
+
+    With gradient sync off it would prefetch for another micro-batch, which would inflate the
+    weights' bytes and so understate the gradients'.
+    """
+    issue = Wire.issue
+
+    def withhold(wire: Wire, collective: str, *operands: Any) -> Any:
+        reduces = collective != "all_gather" and operands[0][0].is_floating_point()
+        return [] if reduces else issue(wire, collective, *operands)
+
+    return mock.patch.object(Wire, "issue", withhold)
 
 
 class Runner:
@@ -130,13 +149,48 @@ class Runner:
             **self._engine.counters(),
         }
 
+    def _link_bytes(self) -> int:
+        """What the busiest node sends over its link in one more step."""
+        # Ranks share their node's counter, so none may be in a step while another reads it.
+        dist.barrier()
+        before = bench_link.sent_bytes()
+        dist.barrier()
+        self._step()
+        dist.barrier()
+        sent = bench_link.sent_bytes() - before
+        return int(_over_ranks([sent], dist.ReduceOp.MAX)[0])
+
+    def traffic(self) -> dict[str, int | None]:
+        """A step's bytes on the link, split into weights and gradients. It ends the training.
+
+        The weights' bytes are those of a step that sends no gradients. Both steps follow an
+        update, so they gather the same weights. ZeRO-3 cannot leave gradients unsynced, and FSDP1
+        then gathers fewer weights, so their split is not known.
+        """
+        total, wrapper = self._link_bytes(), self._engine.wrapper
+        weights = None
+        if isinstance(self._engine, Yafsdp):
+            with _gradients_withheld():
+                weights = self._link_bytes()
+        elif isinstance(self._engine, bench_peers.Fsdp2):
+            wrapper.set_requires_gradient_sync(False)
+            weights = self._link_bytes()
+        elif isinstance(self._engine, bench_peers.Ddp):
+            with wrapper.no_sync():
+                weights = self._link_bytes()
+        return {
+            "link_bytes": total,
+            "link_weight_bytes": weights,
+            "link_gradient_bytes": None if weights is None else total - weights,
+        }
+
     def probe_link(self) -> float:
-        """Mbit/s from rank 0 to rank 1, there and acknowledged."""
+        """Mbit/s from the first rank to the last, which is on another node, with the answer."""
         payload, rank = torch.zeros(_PROBE_BYTES, dtype=torch.uint8), dist.get_rank()
         _over_ranks([0], dist.ReduceOp.SUM)
         start = time.perf_counter()
-        if rank < 2:
-            (dist.recv if rank else dist.send)(payload, 1 - rank)
+        if rank in (0, last := dist.get_world_size() - 1):
+            (dist.recv if rank else dist.send)(payload, last - rank)
         seconds = _over_ranks([time.perf_counter() - start], dist.ReduceOp.MAX)[0]
         return 8e-6 * _PROBE_BYTES / seconds
 

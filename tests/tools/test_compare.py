@@ -13,6 +13,7 @@ import torch
 from tools import bench_report, compare
 from tools.bench_memory import HostMeter
 from tools.bench_names import ENGINES, KERNELS
+from tools.bench_teams import join_cluster
 from yafsdp.launch.errors import UsageError
 
 SCRIPT = str(Path(compare.__file__))
@@ -104,10 +105,44 @@ def test_overrides_and_lists_mix_in_any_order(capsys):
     assert compare.parse(["--link", "2.5Gbit"]).link == 2500
     with pytest.raises(UsageError, match=r"'fsdp3'.*fsdp2"):
         compare.parse(["--engines", "fsdp3"])
-    for flag, value in [("--link", "1000"), ("--steps", "0"), ("--zero3", "[]")]:
+    for flag, value in [("--link", "1000"), ("--steps", "0"), ("--nodes", "0"), ("--zero3", "[]")]:
         with pytest.raises(SystemExit, match="2"):
             compare.parse([flag, value])
         assert f"argument {flag}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("link", "nodes", "message"),
+    [
+        (None, 2, "--nodes needs --link"),
+        *((1000, n, f"at least 2 and divide the 4 ranks of --nproc, not {n}") for n in (1, 3, 8)),
+    ],
+)
+def test_nodes_must_share_the_ranks_equally_over_a_link(monkeypatch, link, nodes, message):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    with pytest.raises(UsageError, match=message), join_cluster(4, link, 60, nodes):
+        pass
+
+
+def test_a_links_bytes_are_shown_where_they_are_known():
+    def row(**sent):
+        mib = {f"link_{name}": count and count * 2**20 for name, count in sent.items()}
+        return engine_row([[1, 1, 1]], [5.0]) | mib
+
+    case = case_of(
+        {
+            "yafsdp": row(bytes=5, weight_bytes=4, gradient_bytes=1),
+            "fsdp2": row(bytes=7, weight_bytes=3, gradient_bytes=4),
+            "fsdp1": row(bytes=8, weight_bytes=None, gradient_bytes=None),
+        }
+    )
+    assert case["link_gradient_ratio"] == {"fsdp2": 0.25}
+    assert "link MiB" not in bench_report.table(case)
+    case["conditions"]["link_mbit"] = 1000
+    lines = [line.split("|") for line in bench_report.table(case).splitlines() if "|" in line]
+    cells = {line[1].strip(): [cell.strip() for cell in line[-4:-1]] for line in lines}
+    assert cells["engine"] == ["link MiB", "weight MiB", "gradient MiB"]
+    assert (cells["yafsdp"], cells["fsdp1"]) == (["5.00", "4.00", "1.00"], ["8.00", "", ""])
 
 
 def measure_known_allocations():
@@ -181,11 +216,15 @@ def test_fine_tuning_recipes_run_on_every_engine(objective, extra, tolerance, tm
         assert result["engines"]["yafsdp"]["losses"][0] == pytest.approx(math.log(2))
 
 
-@pytest.mark.slow
-def test_a_stock_model_sweeps_over_a_shaped_link_past_a_failing_peer(tmp_path):
+@pytest.fixture
+def namespaces():
     probe = shutil.which("tc") and subprocess.run(["unshare", "-n", "true"]).returncode == 0
     if not probe:
         pytest.skip("needs iproute2, and the right to make network namespaces")
+
+
+@pytest.mark.slow
+def test_a_stock_model_sweeps_over_a_shaped_link_past_a_failing_peer(tmp_path, namespaces):
     options = ["--stock-model", "--stock-optimizer", "--tokens", "8", "24", "--link", "200mbit"]
     broken = ["--engines", "yafsdp,fsdp2,zero3", "--zero3", '{"stage": 7}', "--rounds", "1"]
     process = start(tmp_path, *TINY, *options, *broken)
@@ -197,6 +236,31 @@ def test_a_stock_model_sweeps_over_a_shaped_link_past_a_failing_peer(tmp_path):
         assert 0 < case["conditions"]["measured_link_mbit"] < 210  # Load can only lower it.
     assert "not run" in output
     assert not list(Path("/var/run/netns").glob(f"yafsdp-{process.pid}-*"))
+
+
+@pytest.mark.slow
+def test_two_hops_send_fewer_gradient_bytes_between_shaped_nodes(tmp_path, namespaces):
+    options = ["--link", "1gbit", "--nproc", "4", "--nodes", "2", "--rounds", "1", "--steps", "1"]
+    options += ["train.precision=bf16", "data.seq_len=16", "tracking.enabled=false"]
+    options += ["model.config.num_hidden_layers=2"]
+    result, output = run(tmp_path, *options, "--engines", "yafsdp,fsdp2,ddp")
+    assert_agree(result, ["yafsdp", "fsdp2", "ddp"], 2e-2)
+    scattered, _ = run(tmp_path, *options, "--engines", "yafsdp", "sharding.reduce=reduce_scatter")
+    rows = result["engines"] | {"reduce_scatter": scattered["engines"]["yafsdp"]}
+    parameters = result["conditions"]["parameters"]
+    gradients = {name: row["link_gradient_bytes"] / parameters for name, row in rows.items()}
+    weights = {name: row["link_weight_bytes"] / parameters for name, row in rows.items()}
+
+    assert gradients["yafsdp"] <= 0.55 * gradients["reduce_scatter"]
+    assert gradients["yafsdp"] <= 0.55 * gradients["fsdp2"]
+    # A node sends the other one half of the gradient: once in bf16, or from each rank in fp32.
+    # So neither the first hop nor any weight was counted.
+    assert gradients["yafsdp"] == pytest.approx(1, rel=0.03)
+    assert gradients["reduce_scatter"] == pytest.approx(4, rel=0.03)
+    assert weights["yafsdp"] == pytest.approx(weights["reduce_scatter"], rel=0.01)
+    assert weights["ddp"] < 0.01 < weights["fsdp2"]
+    assert f"sends {gradients['yafsdp'] / gradients['fsdp2']:.2f}x the gradient bytes" in output
+    assert 0 < result["conditions"]["measured_link_mbit"] < 1100  # Loopback would be faster.
 
 
 @pytest.mark.slow
