@@ -47,7 +47,9 @@ class ReduceBucket:
         self._sinks[index] = self.flat.view(self._buffer, index)
         return self._sinks[index]
 
-    def receive(self, index: int, grad: torch.Tensor) -> None:
+    def receive(self, index: int, grad: torch.Tensor | None) -> None:
+        if grad is None:
+            return
         if grad is not self._sinks.get(index):
             grad = grad.detach().to_dense()
         self.grads[index] = self.grads[index] + grad if index in self.grads else grad
@@ -65,8 +67,9 @@ class ReduceBucket:
             index, grad = self.grads.popitem()
             flat.view(self.unsynced, index).add_(grad)
 
-    def pack(self, scale: float) -> tuple[torch.Tensor, float]:
-        """The buffer to send, and what is left of `scale`. A missing gradient counts as zero."""
+    def pack(self) -> tuple[torch.Tensor, float]:
+        """The buffer to send, and the factor for its sum. A missing gradient counts as zero."""
+        scale = 1 / (self.flat.settings.divide_factor or self.flat.settings.mesh.size())
         if self.holds_unsynced and self.unsynced is not None:
             self.holds_unsynced = False
             return self.unsynced, scale

@@ -26,6 +26,7 @@ class Flat:
     watch: Watch
     copy: torch.Tensor | None
     copy_stamp: Stamp | None
+    gradients: GradientShard
 
     def __init__(self, originals: Sequence[nn.Parameter], settings: UnitSettings) -> None:
         self.settings = settings

@@ -8,6 +8,7 @@ What is left is local: waiting, summing, and setting `.grad`. It is done when th
 begins, or as soon as anyone touches a gradient. One rank alone may therefore look at `.grad`.
 """
 
+import itertools
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -32,7 +33,7 @@ class _Reduction:
     bucket: ReduceBucket
     transfer: Transfer
     pieces: list[torch.Tensor]  # for each part, the rows that arrive
-    loans: list[tuple[Pool, torch.Tensor]]
+    loans: list[tuple[Pool, torch.Tensor]]  # the buffer of the pieces comes first
     scale: float
     last_hop: bool
     all_reduce: bool  # whether the replicas add up their shards after this sum
@@ -79,8 +80,11 @@ class Reducer:
                     self._advance()  # prevents zeroing the sum while its last contents are sent
                 bucket.add_to_unsynced()
         if buckets := [bucket for bucket in buckets if bucket.flat.settings.sync_gradients]:
+            # Packing frees whole gradients, so it comes before summing allocates gradient shards.
+            self._return_sent_buffers(keep=self._limit - 1)
+            packed = [(bucket, *bucket.pack()) for bucket in buckets]
             self._advance(keep=self._limit - 1)
-            self._first_hops.append([self._send(bucket) for bucket in buckets])
+            self._first_hops.append(list(itertools.starmap(self._send, packed)))
 
     def finish(self) -> None:
         """Ends a backward: sends what is left, and sets `.grad` now or when it is needed."""
@@ -133,9 +137,8 @@ class Reducer:
 
     # Hops.
 
-    def _send(self, bucket: ReduceBucket) -> _Reduction:
+    def _send(self, bucket: ReduceBucket, sent: torch.Tensor, scale: float) -> _Reduction:
         flat, settings, wire = bucket.flat, bucket.flat.settings, bucket.hops[0]
-        sent, scale = bucket.pack(1 / (settings.divide_factor or settings.mesh.size()))
         collective, rows = "all_to_all", wire.size
         if bucket.reduction == "reduce_scatter":
             collective, rows = "reduce_scatter", wire.partial_sums
@@ -149,6 +152,15 @@ class Reducer:
         bucket.awaits_all_reduce = bucket.replicas is not None and not settings.all_reduce
         bucket.is_due, last_hop = not bucket.awaits_all_reduce, len(bucket.hops) == 1
         return _Reduction(bucket, transfer, pieces, loans, scale, last_hop, settings.all_reduce)
+
+    def _return_sent_buffers(self, keep: int) -> None:
+        """Waits for the first hops of all but the newest `keep` units."""
+        for position in range(len(self._first_hops) - keep):
+            for reduction in self._first_hops[position]:
+                self._meter.wait(reduction.transfer)  # prevents reusing what is being sent
+                for pool, sent in reduction.loans[1:]:
+                    pool.give(reduction.bucket.flat.name, sent)
+                del reduction.loans[1:]
 
     def _advance(self, keep: int = 0) -> None:
         """Takes all but the newest `keep` units past their first hop."""
@@ -185,7 +197,7 @@ class Reducer:
             for out, rows in zip(outgoing, first.pieces, strict=True):
                 kernels.sum_pieces(out.view(-1), rows, scale=early, accumulate=False)
 
-        loans = [(pool, sums), (pool, received)]
+        loans = [(pool, received), (pool, sums)]
         if background:
             loans += first.loans
         else:

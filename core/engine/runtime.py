@@ -177,13 +177,13 @@ class Engine:
         if not places:
             return list(result)
 
-        def deliver(grads: Sequence[torch.Tensor | None]) -> None:
+        def deliver(grads: list[torch.Tensor | None]) -> None:
             self._join_backward()
             if call is not None and call.unguarded and not call.in_backward:
                 self._require_presence(unit, grads)
-            for (_, flat, index), grad in zip(places, grads, strict=True):
-                if grad is not None:
-                    self.residence.reducer.buckets[flat].receive(index, grad)
+            # No reference stays here, so that packing frees each gradient.
+            for _, flat, index in places:
+                self.residence.reducer.buckets[flat].receive(index, grads.pop(0))
             then()
 
         aliases = differentiable([weights[position][i] for position, _, i in places], deliver)

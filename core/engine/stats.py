@@ -41,6 +41,8 @@ class Meter:
         self.stats.buffer_bytes -= buffer.nbytes
 
     def wait(self, transfer: Transfer) -> None:
+        if transfer.waited:
+            return
         with profiled("wait"):
             if not self.time_waits:
                 transfer.wait()

@@ -51,6 +51,9 @@ class Call:
 class _Gate(torch.autograd.Function):
     """Made as a call begins, so that autograd runs it as soon as the call's backward has ended."""
 
+    # From torch 2.13 this makes autograd hand over its list of gradients, and keep none of them.
+    boxed_grads_call = True
+
     @staticmethod
     def forward(ctx: Any, anchor: torch.Tensor, weights: Any, deliver: Any) -> Any:
         ctx.deliver = deliver
@@ -58,15 +61,15 @@ class _Gate(torch.autograd.Function):
         return tuple(weight.detach() for weight in weights)
 
     @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[None, None, None]:
-        ctx.deliver(grads)
+    def backward(ctx: Any, *grads: Any) -> tuple[None, None, None]:
+        ctx.deliver(grads[0] if isinstance(grads[0], list) else list(grads))
         return None, None, None
 
 
 def differentiable(
-    weights: Sequence[torch.Tensor], deliver: Callable[[Sequence[torch.Tensor | None]], None]
+    weights: Sequence[torch.Tensor], deliver: Callable[[list[torch.Tensor | None]], None]
 ) -> Sequence[torch.Tensor]:
-    """Aliases of `weights` whose gradients go, all at once, to `deliver`."""
+    """Aliases of `weights` whose gradients go, all at once, to `deliver`, which may free them."""
     with torch.enable_grad():
         aliases = _Gate.apply(torch.empty(0, device="cpu", requires_grad=True), weights, deliver)
     for alias in aliases:

@@ -113,7 +113,7 @@ class ShardedTensor(compat.DistributedTensor):
     def grad(self) -> None:
         self.grad = None
 
-    _grad = grad  # type: ignore[assignment]
+    _grad = grad
 
     def _settle_grad(self) -> None:
         """See Note [Deferred gradients]."""

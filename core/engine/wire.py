@@ -67,7 +67,8 @@ class Wire:
 
     def issue(self, collective: str, *operands: Sequence[torch.Tensor]) -> Sequence[Handle]:
         """One collective on each part of a flat, in a single call where there is one."""
-        if len(operands[0]) > 1 and not self._pairwise and collective in compat.COALESCED:
+        # gloo's coalesced collectives crash on CUDA tensors.
+        if len(operands[0]) > 1 and not self.gloo and collective in compat.COALESCED:
             flat = ([tensor.view(-1) for tensor in tensors] for tensors in operands)
             return [getattr(self.group, compat.COALESCED[collective])(*flat)]
         return list(itertools.chain.from_iterable(map(getattr(self, collective), *operands)))
@@ -161,7 +162,7 @@ class Transfer:
         *operands: Sequence[torch.Tensor],
         after: Callable[[], None] | None = None,
     ) -> None:
-        self._wire, self._event = wire, event
+        self._wire, self._event, self.waited = wire, event, False
         wire.agreement.check(event)
 
         def issue() -> Sequence[Handle]:
@@ -173,7 +174,7 @@ class Transfer:
         self._handles = (wire.in_foreground if after is None else wire.in_background)(issue)
 
     def wait(self) -> None:
-        handles, self._handles = self._handles, ()
+        handles, self._handles, self.waited = self._handles, (), True
         try:
             wait_all(handles)
         except RuntimeError as error:
