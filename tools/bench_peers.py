@@ -5,6 +5,7 @@ import functools
 import itertools
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,23 +20,32 @@ from yafsdp.launch import wiring
 
 
 class Fsdp2(Engine):
+    reduce_dtype = torch.float32
+
     def build(self, reference: bool) -> tuple[Any, models.CausalLM]:
         model, filler = self.model_and_filler(reference)
+        self.shard(model, reference, filler.fill)
+        if not reference:
+            self.optimizer = self.torch_adamw(model)
+        return model, model
+
+    def shard(self, model: models.CausalLM, reference: bool, fill: Callable[[Any], None]) -> None:
+        """Shards a meta model. `fill` gets each unit just before it is sharded."""
         ours = wiring.sharding_arguments(self.recipe, self.device, self.dtype)
         offload = fsdp.CPUOffloadPolicy(pin_memory=self.device.type == "cuda")
         shard = functools.partial(
             fsdp.fully_shard,
             mesh=ours["mesh"],
-            mp_policy=fsdp.MixedPrecisionPolicy(param_dtype=self.dtype, reduce_dtype=torch.float32),
+            mp_policy=fsdp.MixedPrecisionPolicy(self.dtype, reduce_dtype=self.reduce_dtype),
             offload_policy=offload if self.recipe.sharding.offload else fsdp.OffloadPolicy(),
         )
         units: list[Any] = peer_units(model)
         for unit in units:
-            filler.fill(unit)
+            fill(unit)
             # Backward starts with the last unit, so resharding it would only gather it again.
             keep = unit is units[-1] and not reference
             shard(unit, reshard_after_forward=False if keep else ours["reshard_after_forward"])
-        filler.fill(model)
+        fill(model)
         shard(model)
         embedding: Any = getattr(model, "embed_tokens", None)
         if embedding in units:
@@ -43,7 +53,6 @@ class Fsdp2(Engine):
         for unit, following in itertools.pairwise(units):
             unit.set_modules_to_forward_prefetch([following])
         if not reference:
-            self.optimizer = self.torch_adamw(model)
             self.settings |= {
                 "reshard_after_forward": ours["reshard_after_forward"],
                 "last_unit_stays_gathered": True,
@@ -51,7 +60,6 @@ class Fsdp2(Engine):
                 "forward_prefetch": "the next unit",
                 "backward_prefetch": "the next unit",
             }
-        return model, model
 
     def micro_batch(self, last: bool) -> contextlib.AbstractContextManager[Any]:
         self.wrapper.set_is_last_backward(last)

@@ -16,10 +16,12 @@ from tools.bench_names import ENGINES, REFERENCES
 from yafsdp.launch.errors import EXIT_USAGE, UsageError, is_mistake, show_warnings
 
 
-def _count(most: int) -> Callable[[str], int]:
+def _count(most: int, least: int = 1) -> Callable[[str], int]:
     def count(text: str) -> int:
-        if not (text.isdecimal() and 1 <= int(text) <= most):
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {most}")
+        if not (text.isdecimal() and least <= int(text) <= most):
+            raise argparse.ArgumentTypeError(
+                f"{text!r} is not a whole number from {least} to {most}"
+            )
         return int(text)
 
     return count
@@ -66,11 +68,52 @@ def _parser() -> argparse.ArgumentParser:
     add("--stock-optimizer", action="store_true", help="torch's default AdamW for every engine")
     add("--restart", action="store_true", help="new processes for each round, as on GPUs")
     add("--zero3", type=_json_object, default={}, metavar="JSON", help="zero_optimization keys")
+    add("--scale", action="store_true", help="count a cluster's step instead: see --scale --help")
     return parser
+
+
+def _scale_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        usage="python tools/compare.py --scale [options]",
+        description="Runs yafsdp and FSDP2 as one rank of a cluster, on fake tensors. By default "
+        "it prints every published row and the summary. See docs/scale.md.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--scale", action="store_true", help=argparse.SUPPRESS)
+    add("--rows", type=_count(1000), nargs="+", metavar="N", help="of tools/published.csv, from 1")
+    add("--model", metavar="PRESET", help="with --gpus: a job of your own, such as llama3-8b")
+    add("--gpus", type=_count(4096), metavar="N", help="up to one node of 8, or whole nodes")
+    add("--tokens", type=_count(2**20), metavar="N", help="with --model: tokens a GPU (2048)")
+    add("--recompute", type=_count(4096, least=0), metavar="N", help="with --model: blocks (0)")
+    add("--summary", action="store_true", help="the summary alone, or with --rows or --model")
+    add("--gpu", default="a100-80gb", metavar="NAME", help="to predict the step for (a100-80gb)")
+    add("--json", type=Path, metavar="FILE", help="instead of runs/benchmark/compare/scale.json")
+    return parser
+
+
+def _parse_scale(argv: list[str]) -> argparse.Namespace:
+    args, others = _scale_parser().parse_known_args(argv)
+    if others:
+        raise UsageError(
+            f"--scale cannot honour {' '.join(others)!r}: it takes no recipe, no key=value and "
+            "none of the timed benchmark's options; see --scale --help"
+        )
+    if args.model is None:
+        for flag in ("gpus", "tokens", "recompute"):
+            if getattr(args, flag) is not None:
+                raise UsageError(f"--{flag} needs --model: a published row has its own")
+    elif args.rows:
+        raise UsageError("give --rows or --model, not both")
+    elif args.gpus is None:
+        raise UsageError("--model needs --gpus")
+    return args
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
     """Overrides may stand anywhere, also right after a flag that takes a list."""
+    if "--scale" in argv:
+        return _parse_scale(argv)
     overrides: list[str] = []
     rest: list[str] = []
     for before, word in zip(["", *argv], argv, strict=False):
@@ -93,7 +136,11 @@ def main() -> int:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # Ends the ranks.
     try:
         args = parse(sys.argv[1:])
-        from tools.bench_run import run  # Loads torch, which --help need not wait for.
+        # Either loads torch, which --help need not wait for.
+        if args.scale:
+            from tools.scale.run import run
+        else:
+            from tools.bench_run import run
 
         return run(args)
     except KeyboardInterrupt:
