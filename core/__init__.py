@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from yafsdp.engine import (
-        AdamW,
         CPUOffloadPolicy,
         FSDPModule,
         MixedPrecisionPolicy,
@@ -15,6 +14,7 @@ if TYPE_CHECKING:
         fully_shard,
         register_fsdp_forward_method,
     )
+    from yafsdp.optim.adamw import AdamW
 
 __all__ = [
     "AdamW",

@@ -53,6 +53,10 @@ class CausalLM(nn.Module, abc.ABC):
     def blocks(self) -> list[nn.Module]:
         """The transformer blocks."""
 
+    def recompute_blocks(self, count: int) -> None:
+        """Makes the first `count` blocks recompute their activations in backward."""
+        raise NotImplementedError
+
     @abc.abstractmethod
     def compile_blocks(self, **options: Any) -> None:
         """Compiles each block for any number of tokens; `options` go to `torch.compile`."""
@@ -64,6 +68,10 @@ class CausalLM(nn.Module, abc.ABC):
     @abc.abstractmethod
     def _hf_name(self, name: str) -> str:
         """What transformers calls the tensor or module that has this name here."""
+
+    def units_unread_in_backward(self) -> list[nn.Module]:
+        """The units whose backward does not read their weights."""
+        return []
 
     def init_buffers(self) -> None:
         """Fills the buffers that `to_empty` left as garbage. Call it before importing weights."""

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from yafsdp.models.attention import check_backend
 from yafsdp.models.base import CausalLM
 from yafsdp.models.errors import ModelError
-from yafsdp.models.llama import Llama
+from yafsdp.models.llama.model import Llama
+from yafsdp.models.llama.ops import select_ops
 from yafsdp.models.lora import LoraConfig, add_adapters
-from yafsdp.models.ops import select_ops
 from yafsdp.models.spec import ModelSpec
 
 
@@ -39,15 +39,15 @@ def build(
     if spec.llama is not None:
         ops = select_ops(fused)
         with torch.device("meta"):
-            model = llama = Llama(spec.llama, ops, attention, recompute_layers)
+            model = llama = Llama(spec.llama, ops, attention)
         head, linear = llama.get_submodule("head"), ops.linear
     else:
-        from yafsdp.models.wrapper import TransformersLM
+        from yafsdp.models.hf.wrapper import TransformersLM
 
-        model = wrapper = TransformersLM(
-            spec.hf_config, attention, recompute_layers, dropout, pack=fused
-        )
+        model = wrapper = TransformersLM(spec.hf_config, attention, dropout, pack=fused)
         head, linear = wrapper.hf.get_output_embeddings(), F.linear
+    if recompute_layers:
+        model.recompute_blocks(recompute_layers)
     if frozen or lora is not None:
         for parameter in model.parameters():
             parameter.requires_grad_(False)

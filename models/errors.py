@@ -1,5 +1,7 @@
 """The error for a user's mistake in choosing or describing a model."""
 
+from yafsdp.errors import UsageError
 
-class ModelError(ValueError):
+
+class ModelError(UsageError):
     """The model cannot be found, read or built as it was described."""

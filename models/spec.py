@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from yafsdp.models.config import LlamaConfig, llama_config
 from yafsdp.models.errors import ModelError
+from yafsdp.models.llama.config import LlamaConfig, llama_config
 
 _MAX_CONFIG_BYTES = 8 * 2**20
 _INDEX = "model.safetensors.index.json"
@@ -46,7 +46,7 @@ class ModelSpec:
     @functools.cached_property
     def _sizes(self) -> tuple[int, int, int]:
         if (llama := self.llama) is None:
-            from yafsdp.models.hf_config import count_sizes
+            from yafsdp.models.hf.config import count_sizes
 
             return count_sizes(self.hf_config)
         layers, hidden = llama.num_hidden_layers, llama.hidden_size
@@ -81,7 +81,7 @@ def from_hf_config(config: dict[str, Any], source: str | None = None) -> ModelSp
     config = copy.deepcopy(config)
     if llama := llama_config(config):
         return ModelSpec(config, llama, llama.vocab_size, source)
-    from yafsdp.models import hf_config
+    from yafsdp.models.hf import config as hf_config
 
     parsed = hf_config.parse(config)
     vocab_size = parsed.get_text_config().vocab_size

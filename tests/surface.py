@@ -11,7 +11,8 @@ from pathlib import Path
 import typer.main
 
 from yafsdp.launch.cli import build_app
-from yafsdp.launch.config import Recipe, section_type, shipped_recipes
+from yafsdp.launch.recipe.loading import shipped_recipes
+from yafsdp.launch.recipe.schema import Recipe, section_type
 
 ROOT = Path(__file__).parent.parent
 PINNED = ROOT / "tests" / "surface.txt"

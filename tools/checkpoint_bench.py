@@ -33,8 +33,8 @@ from yafsdp.checkpoint import (
     training_state,
     write_model_files,
 )
-from yafsdp.launch.launcher import launch
-from yafsdp.launch.ranks import run_rank, under_launcher
+from yafsdp.launch.process.launcher import launch
+from yafsdp.launch.process.ranks import run_rank, under_launcher
 
 
 def private_bytes() -> int:

@@ -12,8 +12,9 @@ from typing import Any
 # Last on the path: first, our kernels/ folder would hide the `kernels` that transformers imports.
 sys.path.append(str(Path(__file__).resolve().parent.parent))
 
-from tools.bench_names import ENGINES, REFERENCES
-from yafsdp.launch.errors import EXIT_USAGE, UsageError, is_mistake, show_warnings
+from tools.benchmark.names import ENGINES, REFERENCES
+from yafsdp.errors import EXIT_USAGE, UsageError
+from yafsdp.launch.process.console import show_warnings
 
 
 def _count(most: int, least: int = 1) -> Callable[[str], int]:
@@ -138,16 +139,14 @@ def main() -> int:
         args = parse(sys.argv[1:])
         # Either loads torch, which --help need not wait for.
         if args.scale:
-            from tools.scale.run import run
+            from tools.benchmark.scale.run import run
         else:
-            from tools.bench_run import run
+            from tools.benchmark.run import run
 
         return run(args)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except ValueError as error:
-        if not is_mistake(error):
-            raise
+    except UsageError as error:
         print(f"error: {error}", file=sys.stderr)
         return EXIT_USAGE
 

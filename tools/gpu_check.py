@@ -38,7 +38,7 @@ TRAINER_MODULES = ("filelock", "pydantic", "safetensors", "transformers", "typer
 SHARES = {"one_rank": 0.2, "attention": 0.07, "kernels": 0.18, "trainer": 0.2, "tests": 0.35}
 # `python -m pytest`, with compiled kernels kept where the trainer keeps them.
 PYTEST = (
-    "from yafsdp.launch.compile_cache import keep_caches_on_node; keep_caches_on_node(); "
+    "from yafsdp.launch.process.compile_cache import keep_caches_on_node; keep_caches_on_node(); "
     "import pytest; raise SystemExit(pytest.main())"
 )
 
@@ -101,7 +101,7 @@ class Checker:
 
     def one_rank(self) -> Section:
         engines = {
-            name: self.tool("one_rank.py", name, f"--ranks={RANKS}", *self.size)
+            name: self.tool("checks/one_rank.py", name, f"--ranks={RANKS}", *self.size)
             for name in ("yafsdp", "fsdp2")
         }
         label = f"one rank of {RANKS}, no network"
@@ -121,7 +121,7 @@ class Checker:
         if missing := [name for name in TRAINER_MODULES if not importlib.util.find_spec(name)]:
             return {"status": NOT_MEASURED, "reason": f"cannot import {', '.join(missing)}"}
         model = f"--model={'tiny' if self.tiny else 'demo'}"
-        result = self.tool("gpu_trainer.py", model, f"--folder={self.folder / 'runs'}")
+        result = self.tool("checks/trainer.py", model, f"--folder={self.folder / 'runs'}")
         return {**judge_trainer(result), **result}
 
     def tests(self) -> Section:

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from yafsdp import kernels, models
 from yafsdp.kernels import adamw, flat, pack, quantize
-from yafsdp.launch.compile_cache import keep_caches_on_node
+from yafsdp.launch.process.compile_cache import keep_caches_on_node
 from yafsdp.models.attention import Packing, attend, resolve_backend
-from yafsdp.models.ops import select_ops
+from yafsdp.models.llama.ops import select_ops
 
 Call = Callable[[], Any]
 Row = dict[str, Any]

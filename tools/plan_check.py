@@ -14,7 +14,7 @@ from pathlib import Path
 # Last on the path: first, our kernels/ folder would hide the `kernels` that transformers imports.
 sys.path.append(str(Path(__file__).resolve().parent.parent))
 
-from yafsdp.launch.errors import EXIT_USAGE, UsageError
+from yafsdp.errors import EXIT_USAGE, UsageError
 
 
 def main() -> int:
@@ -25,9 +25,9 @@ def main() -> int:
     check = parser.parse_args().check
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # All three are about CPU ranks.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # Ends the ranks.
-    from tools import plan_cluster, plan_memory, plan_time
+    from tools.planner import cluster, memory, step_time
 
-    module = {"memory": plan_memory, "time": plan_time, "cluster": plan_cluster}[check]
+    module = {"memory": memory, "time": step_time, "cluster": cluster}[check]
     try:
         return 0 if module.check() else 1
     except UsageError as error:

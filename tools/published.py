@@ -17,7 +17,7 @@ from typing import NamedTuple
 # Last on the path: first, our kernels/ folder would hide the `kernels` that transformers imports.
 sys.path.append(str(Path(__file__).resolve().parent.parent))
 
-from tools.fitting import fit
+from tools.planner.fitting import fit
 from yafsdp import models
 from yafsdp.engine.topology import Reduction
 from yafsdp.planning import GPUS, Machine, Plan, Setting, smallest_change

@@ -28,9 +28,9 @@ from yafsdp.checkpoint.manifest import Manifest, peek
 
 if TYPE_CHECKING:
     from yafsdp.checkpoint.checkpointer import Checkpointer
-    from yafsdp.checkpoint.exporter import export
-    from yafsdp.checkpoint.importer import import_weights
-    from yafsdp.checkpoint.model_files import write_model_files
+    from yafsdp.checkpoint.hf.exporter import export
+    from yafsdp.checkpoint.hf.importer import import_weights
+    from yafsdp.checkpoint.hf.model_files import write_model_files
     from yafsdp.checkpoint.reader import Checkpoint, open_checkpoint
     from yafsdp.checkpoint.state import training_state
 
@@ -52,11 +52,11 @@ __all__ = [
 _MODULE_OF = {
     "Checkpoint": "reader",
     "Checkpointer": "checkpointer",
-    "export": "exporter",
-    "import_weights": "importer",
+    "export": "hf.exporter",
+    "import_weights": "hf.importer",
     "open_checkpoint": "reader",
     "training_state": "state",
-    "write_model_files": "model_files",
+    "write_model_files": "hf.model_files",
 }
 
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+from yafsdp.errors import JobError, UsageError
+
 _NAMES_SHOWN = 20
 
 
-class CheckpointError(ValueError):
+class CheckpointError(UsageError):
     """A run folder or a weights folder that cannot be used as it is."""
 
 
@@ -13,7 +15,7 @@ class DamagedError(CheckpointError):
     """One checkpoint differs from what was written; an older one may still serve."""
 
 
-class SaveError(RuntimeError):
+class SaveError(JobError):
     """A save or an export could not be written. What was stored before is whole."""
 
 

@@ -80,13 +80,13 @@ def find_inputs(spec: DataSpec) -> list[list[Input]]:
     inputs, cache_dir = [], Path(spec.cache_dir).expanduser()
     for source in spec.sources:
         renames = spec.columns if source.columns is None else source.columns
-        columns = Columns(spec.objective, renames)
+        columns = Columns(spec.layout, renames)
         inputs.append([(path, columns) for path in find_files(source.path, spec.key, cache_dir)])
     return inputs
 
 
 def _notes(spec: DataSpec, tokenizer: Tokenizer, parts: list[Part]) -> list[str]:
-    if spec.objective != "pretrain" and not tokenizer.has_chat_template:
+    if not spec.layout.packed and not tokenizer.has_chat_template:
         return [
             f"{tokenizer.name} has no chat template: prompts and answers are joined as they are"
         ]
@@ -157,7 +157,7 @@ class _Cache:
             os.replace(scratch / "note", path)
 
     def _given(self, path: Path) -> Part:
-        if self._spec.objective != "pretrain":
+        if not self._spec.layout.packed:
             raise DataError(
                 f"{self._spec.key}: {path} is a token file, which does not tell prompts from "
                 f"answers; {self._spec.objective} needs the rows themselves"
@@ -186,7 +186,7 @@ class _Cache:
         settings = [
             VERSION,
             spec.objective,
-            None if spec.objective == "pretrain" else spec.seq_len,
+            None if spec.layout.packed else spec.seq_len,
             self._tokenizer.digest,
             [(path.name, columns.renames) for path, columns in inputs],
         ]
@@ -253,7 +253,7 @@ class _Cache:
             byte_progress(f"tokenizing {spec.key}", size, self._progress) as advance,
         ):
             prefix = scratch / "tokens"
-            if spec.objective == "pretrain":
+            if spec.layout.packed:
                 contents = write_documents(inputs, self._tokenizer, prefix, advance)
             else:
                 contents = write_examples(inputs, self._tokenizer, spec.seq_len, prefix, advance)

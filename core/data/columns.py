@@ -1,60 +1,43 @@
-"""Which of the known row layouts a row has, under the user's column names."""
+"""Which of its layout's sets of columns a row has, under the user's column names."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from yafsdp.data.errors import DataError
+from yafsdp.data.layouts import LAYOUTS, DataLayout
 from yafsdp.data.rows import Row
-
-# The columns that a row must have, in the order in which layouts are tried.
-LAYOUTS: dict[str, list[tuple[str, ...]]] = {
-    "pretrain": [("text",)],
-    "sft": [("messages",), ("conversations",), ("prompt", "completion"), ("instruction", "output")],
-    "dpo": [("prompt", "chosen", "rejected"), ("chosen", "rejected")],
-}
-_OPTIONAL = {
-    "pretrain": (),
-    "sft": ("input", "history", "system", "tools"),
-    "dpo": ("system", "tools"),
-}
-
-
-def _names(objective: str) -> list[str]:
-    required = [name for layout in LAYOUTS[objective] for name in layout]
-    return list(dict.fromkeys([*required, *_OPTIONAL[objective]]))
 
 
 class Columns:
     """`renames` maps our names to the file's. Letter case and outer spaces do not matter."""
 
-    def __init__(self, objective: str, renames: Mapping[str, str]) -> None:
-        ours = _names(objective)
+    def __init__(self, layout: DataLayout, renames: Mapping[str, str]) -> None:
+        ours = layout.column_names
         for name, theirs in renames.items():
-            if not any(name in _names(other) for other in LAYOUTS):
+            if not any(name in other.column_names for other in LAYOUTS.values()):
                 raise DataError(
-                    f"data.columns: unknown key {name!r}; {objective} has {', '.join(ours)}. "
+                    f"data.columns: unknown key {name!r}; {layout.name} has {', '.join(ours)}. "
                     f"Our name comes first, as in {{{ours[0]}: {theirs}}}"
                 )
-        self.objective = objective
+        self._layout = layout
         self.renames = {name: renames[name] for name in ours if name in renames}
         # A column that was given another meaning no longer has its own.
         self._theirs = {n: n for n in ours if n not in self.renames.values()} | self.renames
-        # Data sets often carry several layouts at once; the one that the user named is meant.
-        layouts = LAYOUTS[objective]
-        self._layouts = [x for x in layouts if self.renames.keys() & x] or layouts
-        if objective == "dpo":
-            self._layouts = layouts
+        # Data sets often carry several sets of columns at once, and the user means the one that
+        # was renamed. The sets of a layout with sides differ only in whether there is a prompt.
+        named = [names for names in layout.columns if self.renames.keys() & names]
+        self._sets = named if named and not layout.sides else list(layout.columns)
         self._last: tuple[tuple[str, ...], dict[str, str]] = ((), {})
 
     def is_header(self, cells: list[str]) -> bool:
         found = self._match(cells)
-        return any(all(name in found for name in layout) for layout in self._layouts)
+        return any(all(name in found for name in names) for names in self._sets)
 
     def select(self, row: Row) -> dict[str, Any]:
-        """The row's values under our names: one layout, and any optional columns."""
+        """The row's values under our names: one set of columns, and any optional columns."""
         if row.values is None:
             raise DataError(
-                f"{row.place} is read as plain text, which has no columns; {self.objective} "
+                f"{row.place} is read as plain text, which has no columns; {self._layout.name} "
                 "needs a .jsonl, .json, .csv or .parquet file"
             )
         found = self._match(row.values)
@@ -65,24 +48,19 @@ class Columns:
                     f"found: {_listed(row.values)}"
                 )
         values = {ours: row.values[theirs] for ours, theirs in found.items()}
-        present = [layout for layout in self._layouts if all(name in values for name in layout)]
+        present = [names for names in self._sets if all(name in values for name in names)]
         if not present:
             raise self.missing(row)
-        # In a table of mixed layouts, the cells of the others are null.
-        layout = next((x for x in present if all(values[n] is not None for n in x)), present[0])
-        return {name: values.get(name) for name in (*layout, *_OPTIONAL[self.objective])}
+        # In a table that mixes several sets, the cells of the others are null.
+        names = next((x for x in present if all(values[n] is not None for n in x)), present[0])
+        return {name: values.get(name) for name in (*names, *self._layout.optional_columns)}
 
     def missing(self, row: Row) -> DataError:
-        wanted = ", or ".join(" + ".join(layout) for layout in self._layouts)
-        example = {
-            "pretrain": "{text: body}",
-            "sft": "{prompt: question, completion: answer}",
-            "dpo": "{prompt: question}",
-        }[self.objective]
+        wanted = ", or ".join(" + ".join(names) for names in self._sets)
         found = (name + " (null)" * (value is None) for name, value in (row.values or {}).items())
         return DataError(
-            f"{row.place}: a column is missing: {self.objective} rows need {wanted}; found: "
-            f"{_listed(found)}. data.columns maps other names, as in {example}"
+            f"{row.place}: a column is missing: {self._layout.name} rows need {wanted}; found: "
+            f"{_listed(found)}. data.columns maps other names, as in {self._layout.rename_example}"
         )
 
     def _match(self, names: Iterable[str]) -> dict[str, str]:

@@ -15,7 +15,7 @@ _SUFFIXES = (".meta", ".bin", ".idx")  # the index comes last, as it makes the p
 
 
 def _check(spec: DataSpec, prefix: Path) -> None:
-    if spec.objective != "pretrain":
+    if not spec.layout.packed:
         raise DataError(
             f"--out: token files do not tell prompts from answers, which {spec.objective} needs; "
             "without --out, the rows are tokenized into data.cache_dir"

@@ -10,6 +10,7 @@ import numpy as np
 
 from yafsdp.data import order
 from yafsdp.data.errors import DataError
+from yafsdp.data.layouts import LAYOUTS
 from yafsdp.data.token_files import TokenFile, map_array
 from yafsdp.data.tokenizer import digest_of
 
@@ -80,7 +81,7 @@ class _Examples:
         self._file = TokenFile(part["prefix"])
         self._mask = map_array(f"{part['prefix']}.mask", "?")
         self._targets = map_array(f"{part['prefix']}.counts", "<i4")
-        self._sides = 2 if manifest["objective"] == "dpo" else 1
+        self._sides = LAYOUTS[manifest["objective"]].documents_per_sample
         self.size: int = part["rows"]
 
     def _sequences(self, index: int) -> range:
@@ -105,11 +106,12 @@ class Corpus:
     def __init__(self, manifest: Mapping[str, Any]) -> None:
         self.manifest = manifest
         self.objective: str = manifest["objective"]
+        self.layout = LAYOUTS[self.objective]
         self._key, self._sources = manifest["key"], manifest["sources"]
         open_file = functools.lru_cache(_OPEN_FILES)(TokenFile)
         self._samples = [
             _Windows(source["parts"], manifest, open_file)
-            if self.objective == "pretrain"
+            if self.layout.packed
             else _Examples(source["parts"], manifest)
             for source in self._sources
         ]
@@ -171,7 +173,7 @@ class Corpus:
         for source, samples in zip(self._sources, self._samples, strict=True):
             parts, dropped = source["parts"], _dropped(source)
             facts = [_amount(parts)]
-            if self.objective == "pretrain":
+            if self.layout.packed:
                 facts.append(f"{samples.size:,} sequences of {self.manifest['seq_len']:,}")
             else:
                 facts.append(f"{_total(parts, 'targets'):,} targets")
@@ -226,7 +228,7 @@ class Corpus:
             return ["the tokenizer (data.tokenizer) has another vocabulary"]
         changes = []
         # In fine-tuning the limit matters only through the rows that it drops.
-        matters = self.objective == "pretrain" or old["sources"] != new["sources"]
+        matters = self.layout.packed or old["sources"] != new["sources"]
         if old["data.seq_len"] != new["data.seq_len"] and matters:
             changes.append(f"data.seq_len was {old['data.seq_len']}, and is {new['data.seq_len']}")
         if len(old["sources"]) != len(new["sources"]):

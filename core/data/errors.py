@@ -1,5 +1,7 @@
 """A mistake in a user's data."""
 
+from yafsdp.errors import UsageError
 
-class DataError(ValueError):
+
+class DataError(UsageError):
     """The message names the cause, and the key or the file and line."""

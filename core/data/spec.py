@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from yafsdp.data.layouts import LAYOUTS, DataLayout
 from yafsdp.data.tokenizer import BYTES, Tokenizer, load_tokenizer
 
 
@@ -21,6 +22,7 @@ class Source:
 class DataSpec:
     """Sources with no weights are one corpus; if any has a weight, the others weigh 1.
 
+    `objective` names the layout of the data: `pretrain`, `sft` or `dpo`.
     `held_out` marks evaluation data: its last, short sequence counts too, and weights do not.
     """
 
@@ -32,6 +34,10 @@ class DataSpec:
     tokenizer: str = BYTES
     chat_template: str | None = None
     held_out: bool = False
+
+    @property
+    def layout(self) -> DataLayout:
+        return LAYOUTS[self.objective]
 
     @property
     def key(self) -> str:

@@ -1,11 +1,16 @@
 """The sharded data-parallel engine. docs/architecture.md explains how its parts fit together."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 
 from yafsdp.engine.api import full_state_dict, fully_shard
 from yafsdp.engine.module import FSDPModule, UnshardHandle, register_fsdp_forward_method
-from yafsdp.engine.optim import AdamW
 from yafsdp.engine.tensor import ShardedTensor
+
+if TYPE_CHECKING:
+    AdamW: Any
 
 __all__ = [
     "AdamW",
@@ -19,3 +24,10 @@ __all__ = [
     "fully_shard",
     "register_fsdp_forward_method",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # AdamW was released under this package's name. It lives in one that imports the engine.
+    if name == "AdamW":
+        return importlib.import_module("yafsdp.optim.adamw").AdamW
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

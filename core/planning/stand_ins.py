@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from yafsdp.models.ops import select_ops
+from yafsdp.models.llama.ops import select_ops
 
 # Logits in one slice of the loss on a GPU.
 SLICE_LOGITS = 1 << 27

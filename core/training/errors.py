@@ -1,5 +1,7 @@
 """What can end a run that was set up correctly."""
 
+from yafsdp.errors import JobError
 
-class TrainingError(RuntimeError):
+
+class TrainingError(JobError):
     """Training cannot go on. The message gives the cause, and the checkpoints are whole."""

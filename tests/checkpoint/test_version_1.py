@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from tests.training.runs import metrics, saved, train
 from yafsdp.checkpoint import export
-from yafsdp.launch.config import load_recipe
+from yafsdp.launch.recipe.loading import load_recipe
 
 FIXTURE = Path(__file__).parent / "run-v1"
 

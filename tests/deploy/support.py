@@ -10,7 +10,7 @@ import typer
 import yaml
 from typer.testing import CliRunner
 
-from yafsdp.launch import cmd_k8s
+from yafsdp.launch.cli import k8s
 
 ROOT = Path(__file__).parents[2]
 
@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[2]
 def run_k8s(*arguments):
     """`yafsdp k8s`, in this process. A user's mistake is raised."""
     app = typer.Typer()
-    app.command()(cmd_k8s.command)
+    app.command()(k8s.command)
     result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return result

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import save_file
 
 from tests.models.helpers import assert_same_training, config, make, row, stock_twin
-from tests.models.test_wrapper import family
+from tests.models.hf.test_wrapper import family
 from yafsdp import models
 
 

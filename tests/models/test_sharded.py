@@ -6,8 +6,8 @@ import torch.distributed as dist
 
 import yafsdp
 from tests.models.helpers import config, make, row
-from tests.models.test_llama import LLAMA3_ROPE, LONG
-from tests.models.test_wrapper import family
+from tests.models.hf.test_wrapper import family
+from tests.models.llama.test_llama import LLAMA3_ROPE, LONG
 from yafsdp import models
 
 CASES = {

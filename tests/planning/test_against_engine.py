@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from tools import plan_cluster, plan_memory
-from tools.plan_cases import CPU, make_case, plan_of
+from tools.planner import cluster, memory
+from tools.planner.cases import CPU, make_case, plan_of
 from yafsdp.planning import GPUS, Machine
 from yafsdp.planning.machine import Group
 from yafsdp.planning.sharding import shard
@@ -18,8 +18,8 @@ IN_PARTS = "hidden=96 mlp=520"
 
 def assert_agree(gpus, setting):
     case, machine = make_case(gpus, SMALL, setting), Machine(GPUS["h100"], gpus, gpus_per_node=4)
-    seen = plan_cluster.observed(case, machine, fake_tensors=False)
-    planned = plan_cluster.predicted(plan := plan_of(case, machine))
+    seen = cluster.observed(case, machine, fake_tensors=False)
+    planned = cluster.predicted(plan := plan_of(case, machine))
     assert planned.collectives == seen.collectives, setting
     # The engine also keeps four bytes a parameter, to learn which ones had a gradient.
     assert 0 < seen.buffer_bytes - planned.buffer_bytes <= 4 * (14 * 6 + 3), setting
@@ -111,12 +111,12 @@ def test_they_are_for_a_model_of_transformers(setting):
 
 @pytest.mark.slow
 def test_llama3_70b_as_one_rank_of_256():
-    assert plan_cluster.check()
+    assert cluster.check()
 
 
 def assert_memory(ranks, size, setting, per_node=2):
     case = make_case(size, setting)
-    measured = ranks.run(size, plan_memory.measure, case, per_node)[0]
+    measured = ranks.run(size, memory.measure, case, per_node)[0]
     planned = plan_of(case, Machine(CPU, size, per_node))
     assert planned.tensor_bytes == pytest.approx(measured, rel=0.03)
 
@@ -126,13 +126,13 @@ def test_tensor_memory_is_that_of_real_ranks(ranks):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("setting", plan_memory.SETTINGS[2, 2])
+@pytest.mark.parametrize("setting", memory.SETTINGS[2, 2])
 def test_it_is_in_the_other_settings(ranks, setting):
     assert_memory(ranks, 2, setting)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("setting", plan_memory.SETTINGS[4, 2])
+@pytest.mark.parametrize("setting", memory.SETTINGS[4, 2])
 def test_it_is_on_two_nodes(ranks, setting):
     assert_memory(ranks, 4, setting)
 

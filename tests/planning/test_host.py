@@ -10,8 +10,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tools.bench_engines import Yafsdp
-from tools.plan_cases import CPU, made_up_steps, make_case, plan_of
+from tools.benchmark.engines import Yafsdp
+from tools.planner.cases import CPU, made_up_steps, make_case, plan_of
 from yafsdp import checkpoint
 from yafsdp.engine.flat import Flat
 from yafsdp.planning import GPUS, Machine

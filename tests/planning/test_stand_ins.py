@@ -3,7 +3,7 @@ import importlib
 import pytest
 import torch
 
-from tools.plan_memory import allocator_peak
+from tools.planner.memory import allocator_peak
 from yafsdp import models
 from yafsdp.kernels import cross_entropy, dispatch
 from yafsdp.planning import stand_ins

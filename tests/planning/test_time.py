@@ -4,7 +4,7 @@ import itertools
 import pytest
 
 from tools import published
-from tools.fitting import fit
+from tools.planner.fitting import fit
 from yafsdp import models
 from yafsdp.engine.schedule import Phase
 from yafsdp.planning import GPUS, Machine, Plan, Setting, recognise, smallest_change

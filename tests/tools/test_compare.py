@@ -10,11 +10,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from tools import bench_report, compare
-from tools.bench_memory import HostMeter
-from tools.bench_names import ENGINES, KERNELS
-from tools.bench_teams import join_cluster
-from yafsdp.launch.errors import UsageError
+from tools import compare
+from tools.benchmark import report
+from tools.benchmark.memory import HostMeter
+from tools.benchmark.names import ENGINES, KERNELS
+from tools.benchmark.teams import join_cluster
+from yafsdp.errors import UsageError
 
 SCRIPT = str(Path(compare.__file__))
 QUICK = ["--rounds", "2", "--steps", "2", "--warmup", "1"]
@@ -58,12 +59,12 @@ def engine_row(seconds, losses, peak=100):
         {"seconds": [99, *part], "losses": losses, "grad_norms": [], "tokens": [8] * 4}
         for part in seconds
     ]
-    return bench_report.summarise(rounds, 3) | {"peak_bytes": peak, "buffer_bytes": 0}
+    return report.summarise(rounds, 3) | {"peak_bytes": peak, "buffer_bytes": 0}
 
 
 def case_of(rows):
     case = {"label": "case", "conditions": {"layers": 2}, "engines": rows, "references": {}}
-    return case | bench_report.compare(rows, 1e-3)
+    return case | report.compare(rows, 1e-3)
 
 
 def test_figures_leave_out_the_warm_up_and_name_the_leanest_sharded_peer():
@@ -81,9 +82,9 @@ def test_figures_leave_out_the_warm_up_and_name_the_leanest_sharded_peer():
     assert case["time_cut"]["ddp"]["median"] == -0.5
     assert case["memory_ratio"] == {"peak_bytes": {"of": "fsdp2", "ratio": 0.75}}
     assert case["engines"]["fsdp1"]["loss_gap"] == pytest.approx(0.001)
-    assert "not run: not installed" in bench_report.table(case)
-    assert bench_report.succeeded(case)
-    assert not bench_report.succeeded(case_of(case["engines"] | {"yafsdp": {"error": "died"}}))
+    assert "not run: not installed" in report.table(case)
+    assert report.succeeded(case)
+    assert not report.succeeded(case_of(case["engines"] | {"yafsdp": {"error": "died"}}))
 
 
 @pytest.mark.parametrize("wrong", [4.1, math.nan, math.inf])
@@ -92,8 +93,8 @@ def test_losses_that_disagree_void_the_result(wrong):
     case = case_of(rows | {"yafsdp": engine_row([[1, 1, 1]], [5.0, wrong])})
     assert case["disagreeing"] == ["yafsdp"]
     assert "time_cut" not in case
-    assert "VOID" in bench_report.table(case)
-    assert not bench_report.succeeded(case)
+    assert "VOID" in report.table(case)
+    assert not report.succeeded(case)
 
 
 def test_overrides_and_lists_mix_in_any_order(capsys):
@@ -137,9 +138,9 @@ def test_a_links_bytes_are_shown_where_they_are_known():
         }
     )
     assert case["link_gradient_ratio"] == {"fsdp2": 0.25}
-    assert "link MiB" not in bench_report.table(case)
+    assert "link MiB" not in report.table(case)
     case["conditions"]["link_mbit"] = 1000
-    lines = [line.split("|") for line in bench_report.table(case).splitlines() if "|" in line]
+    lines = [line.split("|") for line in report.table(case).splitlines() if "|" in line]
     cells = {line[1].strip(): [cell.strip() for cell in line[-4:-1]] for line in lines}
     assert cells["engine"] == ["link MiB", "weight MiB", "gradient MiB"]
     assert (cells["yafsdp"], cells["fsdp1"]) == (["5.00", "4.00", "1.00"], ["8.00", "", ""])

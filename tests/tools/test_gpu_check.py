@@ -15,9 +15,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.engine.test_parts import awkward_net
 from tests.engine.twin import BF16, backward, shard_blocks
-from tools import gpu_check, one_rank
+from tools import gpu_check
+from tools.checks import one_rank
+from tools.checks.collectives import stand_in_collectives
 from tools.gpu_check import FAILED, MISSED, NOT_MEASURED, PASSED
-from tools.gpu_collectives import stand_in_collectives
 from yafsdp import models
 from yafsdp.engine.flat import flat_of
 

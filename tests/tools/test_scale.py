@@ -13,15 +13,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from tools import compare
-from tools.bench_case import load_steps
-from tools.scale import contenders, host, network, padding, report, run, summary, timing
-from tools.scale.contenders import CONTENDERS, CPU, Job, first_rank_of
-from tools.scale.counts import count
-from tools.scale.names import FSDP2_BF16, FSDP2_FP32, NAMES, OURS
-from tools.scale.recorder import Recorder
-from tools.scale.trace import Kernel, Trace, Transfer
+from tools.benchmark.case import load_steps
+from tools.benchmark.scale import contenders, host, network, padding, report, run, summary, timing
+from tools.benchmark.scale.contenders import CONTENDERS, CPU, Job, first_rank_of
+from tools.benchmark.scale.counts import count
+from tools.benchmark.scale.names import FSDP2_BF16, FSDP2_FP32, NAMES, OURS
+from tools.benchmark.scale.recorder import Recorder
+from tools.benchmark.scale.trace import Kernel, Trace, Transfer
 from yafsdp import models
-from yafsdp.models.ops import select_ops
+from yafsdp.models.llama.ops import select_ops
 from yafsdp.planning import GPUS, Machine
 from yafsdp.planning.machine import BANDWIDTH_SHARE
 

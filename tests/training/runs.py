@@ -8,10 +8,10 @@ import torch
 
 from tests.engine.twin import on_nodes_of
 from yafsdp import checkpoint
-from yafsdp.launch.config import load_recipe
-from yafsdp.launch.job import prepare_job
-from yafsdp.launch.run import Run
-from yafsdp.launch.run_folder import owned
+from yafsdp.launch.recipe.loading import load_recipe
+from yafsdp.launch.run.job import prepare_job
+from yafsdp.launch.run.run_folder import owned
+from yafsdp.launch.run.train import Run
 
 CPU = torch.device("cpu")
 TEXT = "".join(f"{n} and {n + 1} make {2 * n + 1}. " for n in range(24))  # 26 sequences of 16

@@ -15,13 +15,13 @@ from yafsdp import data, models
 from yafsdp.checkpoint import CheckpointError
 from yafsdp.engine import compat
 from yafsdp.engine.flat import flat_of
-from yafsdp.launch.errors import UsageError
-from yafsdp.launch.job import prepare_job
-from yafsdp.launch.run import Run
-from yafsdp.launch.run_folder import owned
+from yafsdp.errors import UsageError
+from yafsdp.launch.run.job import prepare_job
+from yafsdp.launch.run.run_folder import owned
+from yafsdp.launch.run.train import Run
+from yafsdp.optim.lr_schedule import Schedule
 from yafsdp.training.objectives import NextToken
 from yafsdp.training.passes import accumulate_gradients
-from yafsdp.training.schedule import Schedule
 
 VALUES = ("step", "loss", "grad_norm", "lr", "tokens")
 

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 
 from tests.training.runs import CPU, column, metrics, saved, small_recipe, train, write_rows
 from yafsdp import data, models
-from yafsdp.launch import wiring
-from yafsdp.launch.job import prepare_job
-from yafsdp.launch.run import Run
+from yafsdp.launch.run import build
+from yafsdp.launch.run.job import prepare_job
+from yafsdp.launch.run.train import Run
 from yafsdp.training.passes import accumulate_gradients, global_means
 
 END, USER, ASSISTANT = 256, 258, 259  # the byte tokenizer's
@@ -94,7 +94,7 @@ def with_adapters(model, recipe):
 def _first_gradients(job):
     run = Run(job, CPU)
     with contextlib.closing(run.loader()) as loader, contextlib.closing(run.checkpointer):
-        objective = wiring.build_objective(job.recipe, run.reference)
+        objective = build.build_objective(job.recipe, run.reference)
         accumulate_gradients(run.model, objective, next(loader), CPU)
     return {n: t.grad.full_tensor().numpy() for n, t in run.state.items() if t.requires_grad}
 
@@ -199,7 +199,7 @@ def _masked_step(job, counts):
     batches = [data.pack(list(map(row, rows))) for rows in counts[torch.distributed.get_rank()]]
     total = sum(sum(rows) for rank in counts for rows in rank)
     step = data.Step(batches, targets=total, tokens=0, samples=0)
-    sums = accumulate_gradients(run.model, wiring.build_objective(job.recipe, None), step, CPU)
+    sums = accumulate_gradients(run.model, build.build_objective(job.recipe, None), step, CPU)
     return global_means(sums)["loss"], run.state[
         "model.model.norm.weight"
     ].grad.full_tensor().tolist()

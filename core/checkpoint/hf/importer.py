@@ -1,0 +1,98 @@
+"""Hugging Face weights into sharded parameters."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from yafsdp.checkpoint.errors import CheckpointError, listing
+from yafsdp.checkpoint.files import is_plain_name, read_json
+from yafsdp.checkpoint.hf.safetensors_files import read_header
+from yafsdp.checkpoint.hf.weight_names import HEAD, has_own_head, locate
+from yafsdp.checkpoint.stored import StoredTensor, fill, misfits
+
+logger = logging.getLogger(__name__)
+
+WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+# A tied head's second copy, and buffers that older releases of transformers stored.
+_REDUNDANT = re.compile(r"^lm_head\.weight$|\.inv_freq$|\.(attn|attention)\.(masked_)?bias$")
+
+
+def stored_weights(folder: Path) -> dict[str, StoredTensor]:
+    """The tensors of a folder with single or sharded safetensors. Only headers are read."""
+    if (folder / WEIGHTS).exists():  # transformers prefers it to an index too
+        return read_header(folder / WEIGHTS)
+    if not (folder / WEIGHTS_INDEX).exists():
+        raise CheckpointError(f"{folder} has neither {WEIGHTS} nor {WEIGHTS_INDEX}.{_hint(folder)}")
+    file_of = read_json(folder / WEIGHTS_INDEX).get("weight_map")
+    if not isinstance(file_of, dict) or not all(map(is_plain_name, file_of.values())):
+        raise CheckpointError(
+            f'{folder / WEIGHTS_INDEX}: "weight_map" must map tensors to files in the same folder'
+        )
+    headers = {file: read_header(folder / file) for file in sorted(set(file_of.values()))}
+    return {name: headers[file][name] for name, file in file_of.items() if name in headers[file]}
+
+
+def _hint(folder: Path) -> str:
+    if (folder / "adapter_config.json").exists():
+        return " It holds a LoRA adapter: merge that into its base model first."
+    if any(folder.glob("*.bin")) or any(folder.glob("*.pth")):
+        return (
+            " Its weights are pickles, which could run code and are not read: load them in "
+            "transformers and call save_pretrained."
+        )
+    return ""
+
+
+def stored_dtype(folder: Path) -> torch.dtype:
+    """The dtype of most of the weights; a model may keep its norms in fp32."""
+    elements: Counter[torch.dtype] = Counter({torch.bfloat16: 0})
+    for tensor in stored_weights(folder).values():
+        if tensor.dtype in _FLOATS:
+            elements[tensor.dtype] += tensor.numel
+    return elements.most_common(1)[0][0]
+
+
+def import_weights(
+    parameters: Mapping[str, torch.Tensor],
+    folder: Path,
+    convert: Callable[[Mapping[str, Any]], dict[str, Any]] | None = None,
+) -> None:
+    """Fills parameters, keyed by Hugging Face name, from the safetensors in `folder`.
+
+    Each rank reads only its own rows, one tensor at a time, with no communication. Values are cast
+    to the parameter's dtype. If any tensor is missing, misshapen or quantized, CheckpointError
+    lists them all and no parameter has been touched.
+
+    `convert` is the model's `convert_stored`, for families whose files differ from the model in
+    more than `published.py` knows. It is the last resort, as it reads fused tensors whole.
+    """
+    stored = stored_weights(Path(folder))
+    shapes = {name: tuple(tensor.shape) for name, tensor in parameters.items()}
+    found, used = locate(shapes, stored)
+    if convert and misfits(parameters, found):
+        stored = convert(stored)
+        found, used = locate(shapes, stored)
+    quantized = [
+        f"{name}: {tensor.dtype}"
+        for name, tensor in found.items()
+        if parameters[name].dtype.is_floating_point and tensor.dtype not in _FLOATS
+    ]
+    faults = misfits(parameters, found) + listing("quantized, so not trainable", quantized)
+    unused = listing("unused", [n for n in stored if n not in used and not _REDUNDANT.search(n)])
+    if faults:
+        raise CheckpointError(f"the weights in {folder} do not fit the model.{faults}{unused}")
+    if has_own_head(found, stored):
+        raise CheckpointError(
+            f"the config ties the output head to the embedding, but {folder} holds a different "
+            f"{HEAD}. Set model.config.tie_word_embeddings=false to train both."
+        )
+    if unused and (not dist.is_initialized() or dist.get_rank() == 0):
+        logger.warning("%s holds tensors that the model has no place for.%s", folder, unused)
+    fill(parameters, found)

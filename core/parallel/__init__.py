@@ -1,0 +1,1 @@
+"""How a job spreads a model over its ranks."""

@@ -1,0 +1,161 @@
+"""`yafsdp plan`."""
+
+import dataclasses
+import gc
+import importlib
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from yafsdp.errors import UsageError
+from yafsdp.launch.cli.arguments import OverridesArgument, RecipeArgument
+
+if TYPE_CHECKING:
+    from yafsdp.launch.recipe.schema import Recipe
+    from yafsdp.planning import Gpu, Plan
+
+_MOST_GPUS = 2**17
+
+
+def _hardware(meaning: str) -> Any:
+    return Option(help=meaning, rich_help_panel="Another GPU or network: replace --gpu's figures")
+
+
+def command(
+    recipe: RecipeArgument,
+    overrides: OverridesArgument = None,
+    *,
+    gpus: Annotated[
+        int | None, Option(min=1, max=_MOST_GPUS, help="Default: the fewest that fit.")
+    ] = None,
+    gpu: Annotated[str, Option(help="a100-40gb, a100-80gb, h100, h200 or b200.")] = "a100-80gb",
+    gpus_per_node: Annotated[int, Option(min=1, max=1024, help="GPUs that share a node.")] = 8,
+    price: Annotated[float | None, Option(help="Of one GPU for one hour.")] = None,
+    tune: Annotated[bool, Option("--tune", help="Find the fastest setting that fits.")] = False,
+    scaling: Annotated[
+        bool, Option("--scaling", help="Add the throughput from one node to 4,096 GPUs.")
+    ] = False,
+    plot: Annotated[Path | None, Option(help="Draw --scaling into this PNG or SVG file.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    memory_gib: Annotated[float | None, _hardware("A GPU's memory.")] = None,
+    tflops: Annotated[float | None, _hardware("Its dense bf16 peak.")] = None,
+    memory_gb_s: Annotated[float | None, _hardware("Its memory bandwidth.")] = None,
+    link_gb_s: Annotated[float | None, _hardware("To the node's other GPUs, one way.")] = None,
+    network_gbit: Annotated[float | None, _hardware("Gbit/s out of each node.")] = None,
+) -> None:
+    """Predict a recipe's memory, step time and cost, with no GPU and no data."""
+    from yafsdp.launch.recipe.loading import load_recipe
+
+    numbers = {
+        "--memory-gib": memory_gib,
+        "--tflops": tflops,
+        "--memory-gb-s": memory_gb_s,
+        "--link-gb-s": link_gb_s,
+        "--network-gbit": network_gbit,
+        "--price": price or None,  # may be 0
+    }
+    for flag, number in numbers.items():
+        if number is not None and not 1e-3 <= number <= 1e9:
+            raise UsageError(f"{flag}: should be a number from 0.001 to 1e9, not {number:g}")
+    loaded = load_recipe(recipe, overrides or [])
+    if gpus:
+        _check_gpus(loaded, gpus, gpus_per_node)
+
+    _load_torch()
+    from yafsdp import planning
+    from yafsdp.launch.cli import plan_report
+    from yafsdp.launch.recipe import specs
+    from yafsdp.launch.run import plans
+
+    node_size = min(gpus or gpus_per_node, gpus_per_node)
+    entry = _altered(plans.find_gpu(gpu), numbers, node_size)
+    spec = plans.known_shape(loaded) or specs.model_spec(loaded)
+    specs.check_model(loaded, spec)
+    base = plans.make_plan(loaded, spec, planning.Machine(entry, gpus or node_size, gpus_per_node))
+    if excess := plans.past_limit(base.setting, gpus or 1):
+        raise UsageError(excess)
+    result, text = _answer(base, loaded.train.steps, price, search=gpus is None, tune=tune)
+    if scaling or plot:
+        points = planning.scaling(base, tuned=tune)
+        result["scaling"] = [_changed(base, point, loaded.train.steps, price) for point in points]
+        text.append(plan_report.scaling_table(base, points))
+        if plot:
+            plan_report.write_plot(plot, Path(recipe).name.removesuffix(".yaml"), points)
+    text += [f"Note: {note}." for note in result["notes"]]
+    print(json.dumps(result, indent=1) if as_json else "\n\n".join(text))
+
+
+def _load_torch() -> None:
+    """Most of a plan's time goes on imports, which make millions of objects and no garbage."""
+    gc.disable()
+    for name in ("torch._dynamo", "yafsdp.planning"):  # fake tensors bring in the compiler
+        importlib.import_module(name)
+    gc.enable()
+
+
+def _check_gpus(recipe: "Recipe", gpus: int, per_node: int) -> None:
+    if gpus > per_node and gpus % per_node:
+        raise UsageError(
+            f"--gpus: {gpus} do not fill nodes of {per_node}; use a multiple, such as "
+            f"{-(-gpus // per_node) * per_node}, or another --gpus-per-node"
+        )
+    recipe.check_ranks(gpus)
+
+
+def _altered(gpu: "Gpu", numbers: dict[str, float | None], node_size: int) -> "Gpu":
+    from yafsdp.planning.machine import GBIT, GIB
+
+    units = {
+        "memory_bytes": ("--memory-gib", GIB),
+        "bf16_flops": ("--tflops", 1e12),
+        "fp32_flops": ("--tflops", 1e12 * gpu.fp32_flops / gpu.bf16_flops),
+        "memory_bandwidth": ("--memory-gb-s", 1e9),
+        "link_bandwidth": ("--link-gb-s", 1e9),
+        "network_bandwidth": ("--network-gbit", GBIT / node_size),
+    }
+    fields: dict[str, Any] = {
+        name: round(number * unit)
+        for name, (flag, unit) in units.items()
+        if (number := numbers[flag])
+    }
+    return dataclasses.replace(gpu, name=f"{gpu.name} (altered)", **fields) if fields else gpu
+
+
+def _changed(base: "Plan", plan: "Plan", steps: int, price: float | None) -> dict[str, Any]:
+    from yafsdp.launch.cli import plan_report
+    from yafsdp.launch.run import plans
+
+    return {**plan_report.figures(plan, steps, price), "overrides": plans.overrides(base, plan)}
+
+
+def _answer(
+    base: "Plan", steps: int, price: float | None, *, search: bool, tune: bool
+) -> tuple[dict[str, Any], list[str]]:
+    """The JSON and the paragraphs for the plan that was asked for, with what would improve it."""
+    from yafsdp import planning
+    from yafsdp.launch.cli import plan_report
+    from yafsdp.launch.run import plans
+
+    fewest = planning.fewest_gpus(base) if search or tune else None
+    start = fewest if search and fewest else base
+    plan = (planning.tune(start) if tune else None) or start
+    result = _changed(base, plan, steps, price)
+    text, words = [plan_report.describe(plan, steps, price)], " ".join(result["overrides"])
+    if not plan.fits:
+        result["advice"] = plans.remedy(plan)
+        text.append(result["advice"])
+    elif tune and words:
+        was = f"takes {base.step_s:,.2f} s a step" if base.fits else "does not fit"
+        before = "" if search else f" (as given, the recipe {was})"
+        text.append(f"The fastest setting that fits, shown above{before}:\n  {words}")
+    elif tune:
+        text.append("No setting is faster than the recipe's own by 1% or more.")
+    if search or tune:
+        result["fewest_gpus"] = fewest and _changed(base, fewest, steps, price)
+    if fewest:
+        words = " ".join(plans.overrides(base, fewest))
+        text.append(f"The fewest GPUs that fit: {fewest.machine.gpus}{words and ', with '}{words}")
+    result["notes"] = plan_report.notes(plan)
+    return result, text

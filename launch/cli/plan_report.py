@@ -1,0 +1,158 @@
+"""A plan as JSON, as text and as a plot."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from yafsdp.errors import UsageError
+from yafsdp.launch.run import plans
+from yafsdp.launch.run.plans import size
+from yafsdp.planning import Plan
+
+_BAR_WIDTH = 24
+_PARTS = {
+    "shards": "weights, and gradients held at the peak",
+    "optimizer": "AdamW's moments",
+    "buffers": "for gathers and reductions",
+    "activations": "",
+    "logits": "the head and the loss",
+    "reserve": "CUDA, NCCL and the allocator",
+}
+_HOST_PARTS = {
+    "offloaded": "shards and AdamW's moments",
+    "snapshot": "of the weights and moments, for checkpoints",
+    "rounding": "of pinned blocks, up to a power of two",
+}
+
+
+def figures(plan: Plan, steps: int, price: float | None) -> dict[str, Any]:
+    machine, hours = plan.machine, steps * plan.step_s / 3600
+    return {
+        "predicted": True,
+        "gpu": machine.gpu.name,
+        "gpus": machine.gpus,
+        "gpus_per_node": machine.node_size,
+        "parameters": plan.setting.model.parameters,
+        "trained_parameters": plan.trained_parameters,
+        "memory": plan.memory._asdict(),
+        "tensor_bytes": plan.tensor_bytes,
+        "peak_bytes": plan.peak_bytes,
+        "gpu_bytes": machine.gpu.memory_bytes,
+        "spare_bytes": plan.spare_bytes,
+        "host_bytes": plan.host_bytes,
+        "host_memory": plan.host_memory._asdict(),
+        "node_host_bytes": plan.node_host_bytes,
+        "fits": plan.fits,
+        "step_s": plan.step_s,
+        "compute_s": plan.time.compute_s,
+        "exposed_communication_s": plan.time.exposed_s,
+        "tokens_per_step": plan.setting.tokens_per_step,
+        "tokens_per_s": plan.tokens_per_s,
+        "mfu": plan.mfu,
+        "steps": steps,
+        "days": hours / 24,
+        "gpu_hours": hours * machine.gpus,
+        "cost": None if price is None else hours * machine.gpus * price,
+    }
+
+
+def notes(plan: Plan) -> list[str]:
+    """Where a plan is a bound or an estimate."""
+    setting, found = plan.setting, []
+    if setting.objective != "pretrain":
+        found.append(
+            "every example counts as data.seq_len tokens long; shorter ones take less time"
+        )
+    if setting.model.llama is None:
+        found.append(
+            "this family's activations and compute are estimated from a LLaMA of the same size"
+        )
+    return found
+
+
+def _seconds(value: float) -> str:
+    return f"{value:,.2f} s" if value >= 0.1 else f"{1e3 * value:.1f} ms"
+
+
+def _duration(days: float) -> str:
+    for unit, per_day in (("days", 1), ("hours", 24), ("minutes", 1440)):
+        if days * per_day >= 1:
+            return f"{days * per_day:,.1f} {unit}"
+    return f"{days * 86400:.1f} seconds"
+
+
+def _amount(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.2f}"
+
+
+def describe(plan: Plan, steps: int, price: float | None) -> str:
+    setting, machine, shown = plan.setting, plan.machine, figures(plan, steps, price)
+    count, micro, _ = setting.micro_batches(machine.gpus)
+    adapters = f" and {plan.trained_parameters:,} in adapters" if setting.lora else ""
+    spare = size(abs(plan.spare_bytes))
+    verdict = f"fits, with {spare} to spare" if plan.fits else f"DOES NOT FIT, by {spare}"
+    memory = [(name, size(nbytes), _PARTS[name]) for name, nbytes in shown["memory"].items()]
+    memory += [("total", size(plan.peak_bytes), f"of {size(machine.gpu.memory_bytes)}: {verdict}")]
+    host = [(name, size(n), _HOST_PARTS[name]) for name, n in shown["host_memory"].items() if n]
+    host += [("total", size(plan.node_host_bytes), "besides the processes' own")]
+    time = [
+        ("compute", _seconds(plan.time.compute_s), ""),
+        ("communication", _seconds(plan.time.exposed_s), "that compute does not hide"),
+        ("step", _seconds(plan.step_s), f"{plan.tokens_per_s:,.0f} tokens/s, MFU {plan.mfu:.1%}"),
+        (f"{steps:,} steps", _duration(shown["days"]), f"{_amount(shown['gpu_hours'])} GPU-hours"),
+    ]
+    if price is not None:
+        time += [("cost", _amount(shown["cost"]), f"at {price:g} a GPU-hour")]
+    lines = [
+        f"{setting.objective}: {setting.model.parameters:,} parameters{adapters} on "
+        f"{machine.gpus} x {machine.gpu.name}, {machine.node_size} a node",
+        f"{str(setting.dtype).removeprefix('torch.')}, {setting.mode} sharding, "
+        f"{setting.recompute_layers} layers recomputed; {setting.tokens_per_step:,} tokens a step, "
+        f"as {count} x {micro} samples a GPU",
+    ]
+    tables = {"memory per GPU": memory, "host memory per node": host, "time": time}
+    for title, rows in tables.items():
+        lines += ["", f"Predicted {title}"]
+        lines += [f"  {a:<15}{b:>13}  {c}".rstrip() for a, b, c in rows]
+    return "\n".join(lines)
+
+
+def scaling_table(base: Plan, points: Sequence[Plan]) -> str:
+    fastest = max((point.tokens_per_s for point in points if point.fits), default=1)
+    lines = ["Predicted throughput", f"{'GPUs':>7}{'tokens/s':>14}{'MFU':>7}"]
+    for point in points:
+        row = f"{point.machine.gpus:>7,}"
+        if not point.fits:
+            lines.append(f"{row}{'does not fit':>14}")
+            continue
+        bar = "#" * max(1, round(_BAR_WIDTH * point.tokens_per_s / fastest))
+        row += f"{point.tokens_per_s:>14,.0f}{point.mfu:>7.1%}  {bar:<{_BAR_WIDTH}}"
+        lines.append(f"{row}  {' '.join(plans.overrides(base, point))}".rstrip())
+    return "\n".join(lines)
+
+
+def write_plot(path: Path, title: str, points: Sequence[Plan]) -> None:
+    """Throughput against GPUs, beside what it would be if communication were free."""
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise UsageError("--plot needs matplotlib: pip install matplotlib") from None
+
+    if not (fitting := [point for point in points if point.fits]):
+        raise UsageError("--plot: the recipe fits on no number of these GPUs")
+    gpus = [point.machine.gpus for point in fitting]
+    ideal = [point.setting.tokens_per_step / point.time.compute_s for point in fitting]
+    figure = Figure(figsize=(7, 4.2), layout="constrained")
+    axes = figure.subplots()
+    axes.loglog(gpus, ideal, "--", color="silver", label="with no exposed communication")
+    axes.loglog(gpus, [point.tokens_per_s for point in fitting], "o-", label="predicted")
+    axes.set_xticks(gpus, [f"{count:,}" for count in gpus])
+    axes.set_xticks([], minor=True)
+    axes.set(title=f"{title}: predicted, not measured", ylabel="tokens/s")
+    axes.set_xlabel(f"GPUs ({points[0].machine.gpu.name})")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    try:
+        figure.savefig(path, dpi=110)
+    except (OSError, ValueError) as error:  # ValueError: a suffix that names no format
+        raise UsageError(f"--plot: cannot write {path}: {error}") from None

@@ -1,0 +1,65 @@
+"""`yafsdp prepare`."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from yafsdp.launch.cli.arguments import OverridesArgument, RecipeArgument
+
+if TYPE_CHECKING:
+    from yafsdp.data import Corpus, Tokenizer
+    from yafsdp.launch.recipe.schema import Recipe
+
+
+def command(
+    recipe: RecipeArgument,
+    overrides: OverridesArgument = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="PREFIX",
+            help="Write data.path as Megatron's PREFIX.bin and PREFIX.idx, not into the cache.",
+        ),
+    ] = None,
+    workers: Annotated[
+        int | None, typer.Option(min=1, max=1024, help="Tokenizer threads. Default: one a core.")
+    ] = None,
+) -> None:
+    """Tokenize a recipe's data ahead of the run, into its cache or into token files."""
+    # The tokenizers library reads both when it first works on a batch.
+    os.environ["TOKENIZERS_PARALLELISM"] = "true"
+    if workers:
+        os.environ["RAYON_NUM_THREADS"] = str(workers)
+    from yafsdp.data.convert import convert
+    from yafsdp.launch.recipe import specs
+    from yafsdp.launch.recipe.loading import load_recipe
+
+    loaded = load_recipe(recipe, overrides or ())
+    if out is None:
+        for corpus in fill_cache(loaded)[1]:
+            typer.echo("\n".join(corpus.summary()))
+        return
+    prefix = (out.with_suffix("") if out.suffix in (".bin", ".idx") else out).expanduser()
+    spec = specs.data_spec(loaded)
+    contents = convert(spec, prefix)
+    typer.echo(
+        f"Wrote {contents.rows:,} documents, {contents.tokens:,} tokens to {prefix}.bin, "
+        f"with the tokenizer {spec.tokenizer}"
+    )
+    for reason, (count, place) in contents.dropped.items():
+        typer.echo(f"  dropped {count:,} {reason}, the first at {place}")
+
+
+def fill_cache(recipe: "Recipe") -> tuple["Tokenizer", list["Corpus"]]:
+    """The training data, then any held-out data, as `yafsdp train` will find them."""
+    from yafsdp import data
+    from yafsdp.launch.recipe import specs
+
+    wanted = [specs.data_spec(recipe)]
+    if recipe.data.eval_path:
+        wanted.append(specs.data_spec(recipe, held_out=True))
+    vocab_size = specs.model_spec(recipe).vocab_size
+    tokenizer = wanted[0].load_tokenizer()
+    return tokenizer, [data.prepare(spec, vocab_size, True, tokenizer) for spec in wanted]

@@ -1,0 +1,72 @@
+"""`yafsdp train`."""
+
+import contextlib
+import os
+import signal
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from yafsdp.errors import EXIT_RESUME
+from yafsdp.launch.cli.arguments import OverridesArgument, RecipeArgument
+
+if TYPE_CHECKING:
+    from yafsdp.launch.recipe.schema import Recipe
+
+
+def command(
+    recipe: RecipeArgument,
+    overrides: OverridesArgument = None,
+    nproc: Annotated[
+        int | None,
+        typer.Option(min=1, max=1024, help="Ranks on this node: one for each GPU, or 2 on CPU."),
+    ] = None,
+) -> None:
+    """Train a recipe, or resume it from its output_dir."""
+    from yafsdp.launch.process.ranks import supervise, under_launcher
+    from yafsdp.launch.recipe.loading import load_recipe
+
+    # Until ranks are training there is nothing to save, and all that is written is atomic.
+    # Ctrl-C unwinds, to restore the terminal; a library could swallow that, so SIGTERM does not.
+    signal.signal(signal.SIGINT, lambda *_: sys.exit(EXIT_RESUME))
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(EXIT_RESUME))
+    loaded = load_recipe(recipe, overrides or [])
+    if under_launcher():
+        supervise(lambda: _run(loaded, None, as_rank=True))
+    raise typer.Exit(_run(loaded, nproc, as_rank=False))
+
+
+def _run(recipe: "Recipe", nproc: int | None, as_rank: bool) -> int:
+    from yafsdp.launch.process.launcher import launch, this_node
+    from yafsdp.launch.run import job as jobs
+    from yafsdp.launch.run import run_folder
+
+    if as_rank:
+        ranks, leads, patient = int(os.environ["WORLD_SIZE"]), os.environ["RANK"] == "0", False
+    else:
+        node = this_node(nproc)
+        ranks, leads, patient = node.world_size, node.index == 0, node.count > 1
+    job = jobs.prepare_job(recipe, ranks, progress=leads)
+    bystander = contextlib.nullcontext(run_folder.Ending())
+    with run_folder.owned(job, ranks, patient=patient) if leads else bystander as ending:
+        if run_folder.is_finished(recipe):
+            if leads:
+                print(f"{job.run_dir} has finished its steps; raise train.steps to continue it")
+            ending.code = 0
+        elif as_rank:
+            from yafsdp.launch.process.ranks import init_ranks
+            from yafsdp.launch.run.train import train
+
+            ending.code = train(job, init_ranks(recipe.train.timeout_s))
+        else:
+            ending.code = launch(
+                "yafsdp.launch.run.worker",
+                [],
+                stdin=job.to_json().encode(),
+                nproc=node.nproc,
+                join_timeout_s=recipe.train.join_timeout_s,
+                progress=lambda: getattr(jobs.last_checkpoint(recipe), "step", 0),
+                finished=lambda: run_folder.is_finished(recipe),
+            )
+    return ending.code

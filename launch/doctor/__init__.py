@@ -1,0 +1,1 @@
+"""Checks of a job's nodes and of the links between them."""

@@ -1,0 +1,1 @@
+"""The Kubernetes objects that run a recipe."""

@@ -1,0 +1,1 @@
+"""Recipes: their schema, reading them, and the shipped ones. Imports no torch."""

@@ -1,0 +1,311 @@
+"""The recipe's keys and types. Imports no torch, so a mistake is reported at once."""
+
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, model_validator
+
+from yafsdp.errors import UsageError
+from yafsdp.launch.recipe.text import dump
+
+STDLIB_CORPUS = "builtin:python-stdlib"
+
+
+def _whole(value: Any) -> Any:
+    """Lets a count be written as 1e5."""
+    try:
+        return float(value) if isinstance(value, str) and "e" in value.lower() else value
+    except ValueError:
+        return value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | dict) else value
+
+
+Count = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_whole)]
+Size = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_whole)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Text = Annotated[str, Field(min_length=1)]
+_ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Model(Section):
+    name: Text | None = Field(
+        default=None, description="A preset with fresh weights, such as `llama3-8b`."
+    )
+    path: Text | None = Field(
+        default=None,
+        description="A Hugging Face folder or hub id, with its weights and tokenizer. "
+        "Give it instead of `name`.",
+    )
+    config: dict[str, Any] = Field(
+        default={},
+        description="Entries of a Hugging Face `config.json` that replace the model's own, such "
+        "as `{num_hidden_layers: 4}`. Alone, with a `model_type`, they describe any causal "
+        "language model of transformers, with fresh weights.",
+    )
+    attention: Text = Field(
+        default="auto",
+        description="The attention back end. `auto` takes the fastest one installed.",
+    )
+    fused: bool = Field(
+        default=True,
+        description="Use the fused model kernels. `false` runs plain PyTorch operations.",
+    )
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if self.name and self.path:
+            raise ValueError("give model.name or model.path, not both")
+        if not (self.name or self.path or "model_type" in self.config):
+            raise ValueError("give model.name (a preset) or model.path (a Hugging Face model)")
+        return self
+
+
+class Source(Section):
+    path: Text
+    weight: Annotated[float, Field(gt=0)] | None = None
+    columns: dict[str, str] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value
+
+
+Sources = Annotated[list[Source], BeforeValidator(_listed)]
+
+
+class Data(Section):
+    path: Sources = Field(
+        default=[],
+        description="The training data: a file, folder or glob, or a list of them. Entries "
+        "written as `{path: ..., weight: ...}` are mixed by weight, and may have their own "
+        "`columns`. "
+        f"`{STDLIB_CORPUS}` is the source text of Python's standard library.",
+    )
+    eval_path: Sources = Field(
+        default=[], description="Held-out data, in the same forms as `path`."
+    )
+    columns: dict[str, str] = Field(
+        default={},
+        description="The files' column names where they differ from ours, such as "
+        "`{prompt: question, completion: answer}`.",
+    )
+    seq_len: Annotated[Size, Field(ge=2)] = Field(
+        default=2048,
+        description="Tokens in a pre-training sequence; the longest sft or dpo example.",
+    )
+    tokenizer: Text | None = Field(
+        default=None,
+        description="A Hugging Face folder or hub id, or `bytes`. The default is the tokenizer "
+        "of `model.path`, else `bytes`.",
+    )
+    chat_template: Text | None = Field(
+        default=None, description="A Jinja file that replaces the tokenizer's chat template."
+    )
+    cache_dir: Text | None = Field(
+        default=None,
+        description="Where tokenized data is kept. Runs may share it, and all nodes must see "
+        "it. The default is `<output_dir>/data`.",
+    )
+
+
+class Train(Section):
+    steps: Size = Field(
+        default=1000, description="Optimizer steps. Raising it continues a finished run."
+    )
+    global_batch_size: Size = Field(
+        default=256,
+        description="Sequences (sft, dpo: examples) per step, whatever the number of ranks.",
+    )
+    micro_batch_size: Size = Field(
+        default=1, description="The most sequences or examples that a rank runs at once."
+    )
+    precision: Annotated[Literal["auto", "bf16", "fp32"], _ANY_CASE] = Field(
+        default="auto",
+        description="The compute dtype; master weights and gradient sums are always fp32. "
+        "`auto` is bf16 on a GPU that has it, else fp32.",
+    )
+    recompute_layers: Count = Field(
+        default=0, description="The number of blocks whose activations are recomputed in backward."
+    )
+    compile: bool = Field(default=False, description="Run each block through `torch.compile`.")
+    seed: Count = Field(
+        default=0, description="Fixes the initial weights and the order of samples."
+    )
+    log_every: Size = Field(
+        default=10,
+        description="Steps between logged metrics. The first and last step are logged too.",
+    )
+    eval_every: Count = Field(
+        default=0,
+        description="Steps between evaluations on `data.eval_path`; 0 is at the end only.",
+    )
+    max_skipped_steps: Size = Field(
+        default=10, description="The run stops after this many non-finite gradients in a row."
+    )
+    timeout_s: Annotated[float, Field(gt=0, le=1e6)] = Field(
+        default=600, description="Seconds that a rank waits for the others before the job ends."
+    )
+    join_timeout_s: Annotated[float, Field(gt=0, le=1e6)] = Field(
+        default=1800,
+        description="Seconds that a node waits for the other nodes to start or come back.",
+    )
+    profile: bool = Field(
+        default=False,
+        description="Write a torch profiler trace of a few early steps to `<output_dir>/profile`.",
+    )
+
+
+class Optim(Section):
+    lr: Annotated[float, Field(ge=0)] = Field(
+        default=3e-4, description="AdamW's peak learning rate."
+    )
+    warmup_steps: Count = Field(
+        default=0, description="Steps over which the rate rises linearly to `lr`."
+    )
+    schedule: Annotated[Literal["cosine", "linear", "constant"], _ANY_CASE] = Field(
+        default="cosine", description="How the rate decays after the warm-up."
+    )
+    decay_steps: Size | None = Field(
+        default=None, description="The step at which the decay ends. The default is `train.steps`."
+    )
+    min_lr_ratio: Annotated[float, Field(ge=0, le=1)] = Field(
+        default=0.1, description="The rate at the end of the decay, as a share of `lr`."
+    )
+    betas: tuple[Fraction, Fraction] = Field(default=(0.9, 0.95), description="AdamW's betas.")
+    eps: Annotated[float, Field(gt=0)] = Field(default=1e-8, description="AdamW's epsilon.")
+    weight_decay: Annotated[float, Field(ge=0)] = Field(
+        default=0.1, description="Decoupled weight decay on matrices. Norms and biases have none."
+    )
+    max_grad_norm: Annotated[float, Field(gt=0)] | None = Field(
+        default=1.0,
+        description="The global gradient norm is clipped to this; `null` does not clip.",
+    )
+
+
+class Sharding(Section):
+    mode: Annotated[Literal["full", "zero2", "hybrid", "hpz"], _ANY_CASE] = Field(
+        default="full",
+        description="`full` shards over all ranks. `zero2` keeps weights gathered from forward "
+        "to backward. `hybrid` shards within each group and replicates across groups. `hpz` "
+        "keeps a second shard within each group for the backward gathers.",
+    )
+    group_size: Size | None = Field(
+        default=None,
+        description="Ranks in a `hybrid` or `hpz` group. The default is one node's ranks.",
+    )
+    offload: bool = Field(
+        default=False, description="Keep shards and optimizer state in host memory."
+    )
+    memory_budget: ByteSize = Field(
+        default=ByteSize(0),
+        description="Extra memory per rank, such as `8GiB`, for prefetching deeper and keeping "
+        "blocks gathered.",
+    )
+    reduce: Annotated[Literal["auto", "all_to_all", "reduce_scatter", "two_hop"], _ANY_CASE] = (
+        Field(
+            default="auto",
+            description="How gradients are summed. In bf16, `auto` is `all_to_all` on one node and "
+            "`two_hop` across nodes, which rounds each node's sum to bf16 once. `reduce_scatter` "
+            "keeps fp32 on the wire.",
+        )
+    )
+    quantize_gathers: bool = Field(
+        default=False,
+        description="Gather weights in 8 bits with block scales. This changes the loss.",
+    )
+
+
+class Lora(Section):
+    rank: Size = Field(default=16, description="The rank of each adapter.")
+    alpha: Annotated[float, Field(gt=0)] = Field(
+        default=32, description="An adapter's output is scaled by `alpha / rank`."
+    )
+    dropout: Fraction = Field(default=0, description="Dropout on an adapter's input.")
+    targets: Annotated[list[Text], BeforeValidator(_listed)] = Field(
+        default=[],
+        description="The linear layers that get adapters, such as `[q_proj, v_proj]`. The "
+        "default is all of those in the blocks.",
+    )
+
+
+class Dpo(Section):
+    beta: Annotated[float, Field(gt=0)] = Field(
+        default=0.1, description="How strongly the policy is held to the reference."
+    )
+
+
+class Checkpoint(Section):
+    every: Count = Field(
+        default=100,
+        description="Steps between checkpoints; the last step is always saved. 0 is only it.",
+    )
+    keep: Size = Field(default=3, description="The number of newest checkpoints that are kept.")
+
+
+class Tracking(Section):
+    enabled: bool = Field(
+        default=True, description="Log to MLflow. `metrics.jsonl` is written either way."
+    )
+    uri: Text | None = Field(
+        default=None,
+        description="MLflow's tracking URI. The default is `MLFLOW_TRACKING_URI`, else the "
+        "SQLite file `<output_dir>/mlflow.db`.",
+    )
+    experiment: Text | None = Field(
+        default=None,
+        description="The MLflow experiment. The default is `MLFLOW_EXPERIMENT_NAME`, else "
+        "`yafsdp`.",
+    )
+
+
+class Recipe(Section):
+    objective: Annotated[Literal["pretrain", "sft", "dpo"], _ANY_CASE] = Field(
+        default="pretrain",
+        description="Pre-training, supervised fine-tuning or preference alignment.",
+    )
+    output_dir: Text = Field(
+        default="runs/default",
+        description="The folder for metrics and checkpoints, from which the run resumes. The "
+        "default is `runs/` and the recipe's name.",
+    )
+    model: Model = Field(description="What is trained.")
+    data: Data = Field(default=Data(), description="What it is trained on.")
+    train: Train = Field(default=Train(), description="The loop.")
+    optim: Optim = Field(default=Optim(), description="AdamW and its schedule.")
+    sharding: Sharding = Field(default=Sharding(), description="How memory is traded for traffic.")
+    lora: Lora | None = Field(
+        default=None,
+        description="Any key here, or `lora: {}`, freezes the model and trains adapters.",
+    )
+    dpo: Dpo = Field(default=Dpo(), description="Read by `objective: dpo`.")
+    checkpoint: Checkpoint = Field(default=Checkpoint(), description="Saving.")
+    tracking: Tracking = Field(default=Tracking(), description="MLflow.")
+
+    def to_yaml(self, *, defaults: bool = True) -> str:
+        """Text that `load_recipe` reads back as this recipe, with or without unset keys."""
+        return dump(self.model_dump(mode="json", exclude_unset=not defaults))
+
+    def check_ranks(self, world_size: int) -> None:
+        """Raises UsageError if the recipe cannot run on this many ranks."""
+        batch, group = self.train.global_batch_size, self.sharding.group_size
+        if batch % world_size:
+            raise UsageError(
+                f"train.global_batch_size: {batch} does not split over {world_size} ranks; "
+                f"use a multiple of {world_size}, such as {-(-batch // world_size) * world_size}"
+            )
+        if self.sharding.mode in ("hybrid", "hpz") and group and world_size % group:
+            raise UsageError(f"sharding.group_size: {group} does not divide {world_size} ranks")
+
+
+def section_type(annotation: Any) -> type[Section] | None:
+    """The section that a field holds, alone, optionally or in a list."""
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return annotation
+    return next(filter(None, map(section_type, get_args(annotation))), None)

@@ -1,0 +1,68 @@
+"""From a recipe to plain descriptions of its model and data."""
+
+from pathlib import Path
+
+from yafsdp import models
+from yafsdp.data import DataSpec, parse_sources
+from yafsdp.errors import UsageError
+from yafsdp.launch.recipe.schema import Recipe
+
+
+def model_spec(recipe: Recipe) -> models.ModelSpec:
+    model = recipe.model
+    try:
+        if model.path:
+            return models.from_pretrained(model.path, **model.config)
+        if model.name:
+            return models.preset(model.name, **model.config)
+        return models.from_hf_config(model.config)
+    except models.ModelError as error:
+        keys = [key for key in ("name", "path", "config") if getattr(model, key)]
+        raise UsageError(f"{', '.join(f'model.{key}' for key in keys)}: {error}") from None
+
+
+def lora_config(recipe: Recipe) -> models.LoraConfig | None:
+    if (lora := recipe.lora) is None:
+        return None
+    return models.LoraConfig(lora.rank, lora.alpha, lora.dropout, tuple(lora.targets))
+
+
+def check_model(recipe: Recipe, spec: models.ModelSpec) -> None:
+    """Raises UsageError where the recipe asks for what this model does not have."""
+    if spec.max_positions and recipe.data.seq_len > spec.max_positions:
+        raise UsageError(
+            f"data.seq_len: the model has {spec.max_positions} positions, not {recipe.data.seq_len}"
+        )
+    if recipe.model.attention not in models.ATTENTION_BACKENDS:
+        raise UsageError(
+            f"model.attention: should be one of {', '.join(models.ATTENTION_BACKENDS)}, "
+            f"not {recipe.model.attention!r}"
+        )
+    if recipe.lora and recipe.lora.targets:
+        try:
+            models.build(spec, lora=lora_config(recipe))
+        except models.ModelError as error:
+            raise UsageError(f"lora.targets: {error}") from None
+
+
+def run_dir(recipe: Recipe) -> Path:
+    return Path(recipe.output_dir).expanduser()
+
+
+def data_spec(recipe: Recipe, held_out: bool = False) -> DataSpec:
+    """The training data, or with `held_out` that of `data.eval_path`."""
+    data = recipe.data
+    sources = data.eval_path if held_out else data.path
+    if not sources:
+        key = "data.eval_path" if held_out else "data.path"
+        raise UsageError(f"{key}: give a file, folder or glob, or a list of them")
+    return DataSpec(
+        objective=recipe.objective,
+        sources=parse_sources([source.model_dump() for source in sources]),
+        columns=data.columns,
+        seq_len=data.seq_len,
+        tokenizer=data.tokenizer or recipe.model.path or "bytes",
+        chat_template=data.chat_template,
+        cache_dir=Path(data.cache_dir).expanduser() if data.cache_dir else run_dir(recipe) / "data",
+        held_out=held_out,
+    )

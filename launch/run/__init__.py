@@ -1,0 +1,1 @@
+"""Building, resuming and running one job."""

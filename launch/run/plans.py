@@ -1,0 +1,228 @@
+"""From a recipe to a plan, and from a plan that does not fit to advice in the recipe's terms."""
+
+import dataclasses
+from pathlib import Path
+
+import torch
+
+from yafsdp import models, planning
+from yafsdp.errors import UsageError
+from yafsdp.launch.process import hardware
+from yafsdp.launch.recipe import specs
+from yafsdp.launch.recipe.schema import Recipe, Sharding
+from yafsdp.planning.advice import MOST_GPUS
+from yafsdp.planning.machine import GIB
+from yafsdp.planning.sharding import reduction_of
+
+_GPU_ALIASES = {
+    "a100": "a100-80gb",
+    "h100-80gb": "h100",
+    "h200-141gb": "h200",
+    "b200-180gb": "b200",
+}
+# Even the config.json of these is gated, and a plan needs only their shape.
+_GATED_PRESETS = {
+    f"meta-llama/{name}{variant}": preset
+    for name, preset in {
+        "Meta-Llama-3-8B": "llama3-8b",
+        "Meta-Llama-3-70B": "llama3-70b",
+        "Llama-3.1-8B": "llama3.1-8b",
+        "Llama-3.1-70B": "llama3.1-70b",
+    }.items()
+    for variant in ("", "-Instruct")
+}
+# After an out-of-memory error that was not predicted, the advice frees this share of the tensors.
+_RETREAT = 0.15
+_MOST_MICRO_BATCH_TOKENS = 2**22
+
+
+def find_gpu(name: str) -> planning.Gpu:
+    key = name.strip().lower()
+    if (key := _GPU_ALIASES.get(key, key)) not in planning.GPUS:
+        raise UsageError(
+            f"--gpu: unknown GPU {name!r}; the known ones are {', '.join(planning.GPUS)}"
+        )
+    return planning.GPUS[key]
+
+
+def peak_flops(device_name: str) -> float | None:
+    """The dense bf16 peak of the GPU that `torch.cuda.get_device_name` names, if it is known."""
+    gpu = planning.recognise(device_name)
+    return gpu.bf16_flops if gpu else None
+
+
+def known_shape(recipe: Recipe) -> models.ModelSpec | None:
+    """The recipe's model, if that needs no file and no hub."""
+    path = recipe.model.path
+    if not path:
+        return specs.model_spec(recipe)
+    if path not in _GATED_PRESETS or Path(path).exists():
+        return None
+    config = models.preset(_GATED_PRESETS[path]).hf_config | recipe.model.config
+    model = recipe.model.model_copy(update={"path": None, "config": config})
+    return specs.model_spec(recipe.model_copy(update={"model": model}))
+
+
+def setting_of(recipe: Recipe, spec: models.ModelSpec, cuda: bool = True) -> planning.Setting:
+    train, sharding = recipe.train, recipe.sharding
+    bf16 = train.precision == "bf16" or (train.precision == "auto" and cuda)
+    return planning.Setting(
+        model=spec,
+        seq_len=recipe.data.seq_len,
+        global_batch_size=train.global_batch_size,
+        micro_batch_size=train.micro_batch_size,
+        objective=recipe.objective,
+        dtype=torch.bfloat16 if bf16 else torch.float32,
+        recompute_layers=train.recompute_layers,
+        lora=specs.lora_config(recipe),
+        fused=recipe.model.fused,
+        compile=train.compile,
+        attention=recipe.model.attention,
+        mode=sharding.mode,
+        group_size=sharding.group_size,
+        offload=sharding.offload,
+        memory_budget=int(sharding.memory_budget),
+        reduce=sharding.reduce,
+        quantize_gathers=sharding.quantize_gathers,
+    )
+
+
+def make_plan(recipe: Recipe, spec: models.ModelSpec, machine: planning.Machine) -> planning.Plan:
+    setting = setting_of(recipe, spec, machine.gpu.cuda)
+    try:
+        reduction_of(setting, machine)
+    except ValueError as error:
+        raise UsageError(f"sharding.reduce: {error}") from None
+    return planning.Plan(setting, machine)
+
+
+def past_limit(setting: planning.Setting, gpus: int) -> str | None:
+    """Why the setting cannot be planned, if it cannot."""
+    tokens = setting.micro_batches(gpus)[1] * setting.documents_per_sample * setting.seq_len
+    if tokens <= _MOST_MICRO_BATCH_TOKENS:
+        return None
+    return (
+        f"data.seq_len, train.micro_batch_size: a micro-batch of {tokens:,} tokens is past the "
+        f"planner's limit of {_MOST_MICRO_BATCH_TOKENS:,}"
+    )
+
+
+def overrides(before: planning.Plan, after: planning.Plan) -> list[str]:
+    """The `key=value` words that turn one plan's recipe into the other's."""
+    words = []
+    for name, value in planning.changes(before.setting, after.setting).items():
+        if name == "memory_budget" and value and value % GIB == 0:
+            value = f"{value // GIB}GiB"
+        text = str(value).lower() if isinstance(value, bool) else "null" if value is None else value
+        words.append(f"{'sharding' if name in Sharding.model_fields else 'train'}.{name}={text}")
+    return words
+
+
+def size(nbytes: float) -> str:
+    return f"{nbytes / GIB:,.1f} GiB" if abs(nbytes) >= GIB else f"{nbytes / 2**20:,.1f} MiB"
+
+
+def remedy(plan: planning.Plan) -> str:
+    """For a plan that does not fit, the smallest change that would."""
+    if change := planning.smallest_change(plan):
+        return f"It fits with {' '.join(overrides(plan, change))}"
+    machine, options = plan.machine, []
+    if machine.gpu.cuda and (larger := planning.fewest_gpus(plan, least=machine.gpus + 1)):
+        words = " ".join(overrides(plan, larger))
+        options.append(f"on {larger.machine.gpus} GPUs{words and ' with '}{words}")
+    if offloaded := planning.offloaded(plan):
+        host = size(offloaded.node_host_bytes)
+        words = " ".join(overrides(plan, offloaded))
+        options.append(f"on {machine.gpus}, given {host} of host memory a node, with {words}")
+    if options:
+        return f"It fits {', or '.join(options)}"
+    where = f"up to {max(MOST_GPUS, machine.gpus):,} such GPUs" if machine.gpu.cuda else "this host"
+    return f"No setting fits on {where}: lower data.seq_len, or take a smaller model"
+
+
+def _shortfall(plan: planning.Plan) -> str:
+    gpu = plan.machine.gpu
+    return (
+        f"this recipe is predicted not to fit on {plan.machine.gpus} x {gpu.name}: each needs "
+        f"{size(plan.peak_bytes)} and has {size(gpu.memory_bytes)}, {size(-plan.spare_bytes)} too "
+        f"little. {remedy(plan)}"
+    )
+
+
+def gpu_shortfall(plan: planning.Plan) -> str | None:
+    """What to warn of if the plan does not fit on its GPUs, or cannot be made."""
+    return past_limit(plan.setting, plan.machine.gpus) or (None if plan.fits else _shortfall(plan))
+
+
+def host_shortfall(plan: planning.Plan, available: int) -> str | None:
+    """What to warn of if a node with this much host memory has too little for the plan."""
+    machine = plan.machine
+    needed = plan.node_host_bytes + (0 if machine.gpu.cuda else machine.node_size * plan.peak_bytes)
+    if needed <= available:
+        return None
+    return (
+        f"this recipe is predicted not to fit in host memory: a node needs {size(needed)} once it "
+        f"saves a checkpoint, and has {size(available)}. Give it more, or shard over more nodes"
+    )
+
+
+def _machine(gpu: str | torch.device, gpus: int, per_node: int) -> planning.Machine:
+    if isinstance(gpu, str):
+        return planning.Machine(find_gpu(gpu), gpus, per_node)
+    # Speed only ranks the remedies, so an unknown device borrows an A100's.
+    like = planning.GPUS["a100-80gb"]
+    if gpu.type == "cuda":
+        found = torch.cuda.get_device_properties(gpu)
+        like = planning.recognise(found.name) or like
+        entry = dataclasses.replace(like, name=found.name, memory_bytes=found.total_memory)
+    else:
+        memory = hardware.usable_memory() // per_node
+        entry = dataclasses.replace(like, name="CPU rank", memory_bytes=memory, cuda=False)
+    return planning.Machine(entry, gpus, per_node)
+
+
+def fit_warning(
+    recipe: Recipe,
+    gpu: str | torch.device,
+    ranks: int,
+    ranks_per_node: int,
+    spec: models.ModelSpec | None = None,
+) -> str | None:
+    """What to warn of if the recipe will not fit on a named GPU, or on this process's device.
+
+    With a device, this host's memory must be enough too.
+    Without `spec`, a model that would have to be read from `model.path` gets no warning.
+    """
+    machine = _machine(gpu, ranks, ranks_per_node)
+    if (spec := spec or known_shape(recipe)) is None:
+        return None
+    # A small run on a CPU should not wait for a plan. 16 bytes are a parameter's training state.
+    if not machine.gpu.cuda and 16 * spec.parameters / ranks < machine.gpu.memory_bytes / 4:
+        return None
+    plan = make_plan(recipe, spec, machine)
+    if warning := gpu_shortfall(plan):
+        return warning
+    return None if isinstance(gpu, str) else host_shortfall(plan, hardware.usable_memory())
+
+
+def out_of_memory_advice(
+    recipe: Recipe,
+    gpu: str | torch.device,
+    ranks: int,
+    ranks_per_node: int,
+    spec: models.ModelSpec,
+) -> str:
+    """The end of the message for an out-of-memory error. It allocates nothing on the device."""
+    plan = make_plan(recipe, spec, _machine(gpu, ranks, ranks_per_node))
+    if excess := past_limit(plan.setting, ranks):
+        return excess
+    if not plan.fits:
+        return _shortfall(plan)
+    memory = plan.machine.gpu.memory_bytes
+    less = plan.peak_bytes - int(_RETREAT * plan.tensor_bytes)
+    smaller = dataclasses.replace(plan.machine.gpu, memory_bytes=less)
+    tight = planning.Plan(plan.setting, dataclasses.replace(plan.machine, gpu=smaller))
+    return (
+        f"this recipe was predicted to fit, in {size(plan.peak_bytes)} of {size(memory)}, so look "
+        f"for another process that holds memory. Or allow it only {size(less)}. {remedy(tight)}"
+    )

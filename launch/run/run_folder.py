@@ -1,0 +1,139 @@
+"""The duties of the one process that owns a run's folder: its lock, its files and its tracking."""
+
+import contextlib
+import importlib.metadata
+import os
+import platform
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from yafsdp import checkpoint, models
+from yafsdp.errors import EXIT_FAILED, EXIT_RESUME, JobError, UsageError
+from yafsdp.launch.recipe import specs
+from yafsdp.launch.recipe.schema import Recipe
+from yafsdp.launch.run.job import Job, last_checkpoint
+from yafsdp.training.metrics import METRICS_FILE
+from yafsdp.training.tracking import TRACKING_FILE, Tracker, local_uri, without_password
+
+RECIPE_FILE = "resolved-recipe.yaml"
+_PACKAGES = ("yafsdp", "torch", "triton", "transformers", "flash-attn", "mlflow")
+_STATUS = {0: "FINISHED", EXIT_RESUME: "KILLED"}
+
+
+def is_finished(recipe: Recipe) -> bool:
+    last = last_checkpoint(recipe)
+    return last is not None and last.step >= recipe.train.steps
+
+
+def _flat(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        nested = isinstance(value, dict) and not prefix
+        flat |= _flat(value, f"{key}.") if nested else {prefix + key: value}
+    return flat
+
+
+def _tracker(job: Job, world_size: int) -> Tracker:
+    params = _flat(job.recipe.model_dump(mode="json"))
+    params |= {"ranks": world_size, "parameters": job.spec.parameters}
+    params["version.python"] = platform.python_version()
+    for package in _PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            params[f"version.{package}"] = importlib.metadata.version(package)
+    tracking = job.recipe.tracking
+    uri = tracking.uri or os.environ.get("MLFLOW_TRACKING_URI") or local_uri(job.run_dir)
+    experiment = tracking.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "yafsdp"
+    return Tracker(job.run_dir, uri, experiment, params)
+
+
+def _write_model_files(job: Job) -> None:
+    recipe, spec = job.recipe, job.spec
+    tokenizer = specs.data_spec(recipe).load_tokenizer()
+    adapter_config = None
+    if lora := specs.lora_config(recipe):
+        spelled_out = models.build(spec, lora=lora).lora or lora
+        base = recipe.model.path and specs.model_spec(recipe).source
+        adapter_config = spelled_out.peft_config(base)
+    chat = recipe.objective != "pretrain"
+    checkpoint.write_model_files(
+        job.run_dir,
+        config=spec.hf_config,
+        save_tokenizer=lambda folder: tokenizer.save(folder, chat=chat),
+        eos_ids=tokenizer.stop_ids if chat else [tokenizer.eos_id],
+        source=spec.weights_folder() if spec.source else None,
+        adapter_config=adapter_config,
+    )
+
+
+def _write_files(job: Job) -> None:
+    """Records the recipe, and for a run with no checkpoint yet what an export will need."""
+    folder, text = job.run_dir, without_password(job.recipe.to_yaml())
+    record, fresh = folder / RECIPE_FILE, last_checkpoint(job.recipe) is None
+    if fresh and not record.exists():
+        for name in ("model", METRICS_FILE):
+            if (folder / name).exists():
+                raise UsageError(
+                    f"output_dir: {folder / name} is not from a run, and a run would replace it; "
+                    "choose another folder"
+                )
+    try:
+        if fresh:
+            (folder / METRICS_FILE).unlink(missing_ok=True)
+            if record.exists() and record.read_text("utf-8") != text:
+                (folder / TRACKING_FILE).unlink(missing_ok=True)  # a new recipe is a new run
+        record.write_text(text, "utf-8")
+    except OSError as error:
+        raise JobError(f"cannot write {record}: {error.strerror}") from None
+    if fresh:
+        _write_model_files(job)
+
+
+def _lock(job: Job, stack: contextlib.ExitStack, patient: bool) -> None:
+    try:
+        stack.enter_context(checkpoint.lock_run(job.run_dir))
+    except checkpoint.CheckpointError as busy:
+        if not (patient and os.access(job.run_dir, os.W_OK)):
+            raise
+        # The holder may be this node's own predecessor, still saving or not yet known to be dead.
+        wait_s = job.recipe.train.join_timeout_s
+        print(f"waiting up to {wait_s:g} s: {busy}", file=sys.stderr, flush=True)
+        try:
+            stack.enter_context(checkpoint.lock_run(job.run_dir, wait_s))
+        except checkpoint.CheckpointError as still_busy:
+            raise JobError(str(still_busy)) from None
+
+
+class Ending:
+    """The owner sets `code` to the run's exit code."""
+
+    code = EXIT_FAILED
+
+
+@contextlib.contextmanager
+def owned(job: Job, world_size: int, *, patient: bool = False) -> Iterator[Ending]:
+    """Holds the run's folder and tracks the run. `patient` waits for a holder to go."""
+    with contextlib.ExitStack() as stack:
+        _lock(job, stack, patient)
+        finished, ending = is_finished(job.recipe), Ending()
+        if not finished:
+            _write_files(job)
+            _introduce(job)
+        if job.recipe.tracking.enabled:
+            tracker = _tracker(job, world_size)
+            print(tracker.hint(), flush=True)
+            if not (finished and tracker.delivered):
+                tracker.start()
+                stack.callback(lambda: tracker.close(_STATUS.get(ending.code, "FAILED")))
+        yield ending
+
+
+def _introduce(job: Job) -> None:
+    for note in job.spec.notes:
+        print(f"note: {note}")
+    ids = job.spec.vocab_size
+    if not (job.recipe.data.tokenizer or job.recipe.model.path) and ids > 4096:
+        print(f"note: data.tokenizer is not set, so a model of {ids:,} ids reads bytes")
+    for corpus in filter(None, (job.corpus, job.held_out)):
+        print("\n".join(corpus.summary()))
+    sys.stdout.flush()

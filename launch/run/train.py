@@ -1,0 +1,211 @@
+"""A rank's part of a run: build, resume or start anew, train, save."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import re
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from yafsdp import checkpoint, data
+from yafsdp.errors import EXIT_RESUME, JobError
+from yafsdp.launch.run import build, plans
+from yafsdp.launch.run.job import Job, check_resume, fixed_settings
+from yafsdp.training.errors import TrainingError
+from yafsdp.training.loop import Cadence, Trainer
+from yafsdp.training.meters import Position
+from yafsdp.training.tracking import without_password
+
+logger = logging.getLogger(__name__)
+
+
+def _say(text: str) -> None:
+    if dist.get_rank() == 0:
+        print(text, flush=True)
+
+
+def fill_fresh(job: Job, model: Any) -> None:
+    """The weights that a run starts from."""
+    seed = job.recipe.train.seed
+    if job.spec.source:
+        folder = job.spec.weights_folder()
+        checkpoint.import_weights(model.hf_parameters(), folder, convert=model.convert_stored)
+        model.init_adapters(seed)
+    else:
+        model.init_weights(seed)
+
+
+def flops_per_token(job: Job) -> float:
+    """The planner's count. Fine-tuning rows attend over their mean length, not over the limit."""
+    setting, stats = plans.setting_of(job.recipe, job.spec), job.corpus.stats
+    if setting.objective != "pretrain":
+        documents = stats["rows"] * setting.documents_per_sample
+        setting = dataclasses.replace(setting, seq_len=stats["tokens"] // documents)
+    return setting.model_flops_per_token
+
+
+def peak_tokens_per_s(job: Job, device: torch.device) -> float | None:
+    """The speed at 100% MFU, on a GPU whose peak is known."""
+    peak = plans.peak_flops(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
+    return peak and dist.get_world_size() * peak / flops_per_token(job)
+
+
+class Run:
+    """Everything that a rank holds, at the newest checkpoint or else at the start."""
+
+    def __init__(self, job: Job, device: torch.device) -> None:
+        self.job, self.device = job, device
+        recipe = job.recipe
+        self.checkpointer = checkpoint.Checkpointer(
+            job.run_dir / "checkpoints",
+            keep=recipe.checkpoint.keep,
+            timeout_s=recipe.train.timeout_s,
+        )
+        newest = self.checkpointer.newest()
+        self.model, self.reference = build.sharded_models(recipe, job.spec, device)
+        # A back end that cannot run should fail before the weights are read.
+        self.model.attention_backend(device, build.compute_dtype(recipe, device))
+        self.optimizer = build.build_optimizer(recipe, self.model)
+        self.state = checkpoint.training_state(
+            self.model.hf_parameters(),
+            self.optimizer,
+            adapters=self.model.adapter_parameters(),
+            reference=self.reference and self.reference.hf_parameters(),
+        )
+        self.position = Position(**newest.meta["position"]) if newest else Position()
+        if newest:
+            check_resume(newest.meta, recipe, job.spec, job.corpus)
+            newest.load(self.state)
+        else:
+            for model in filter(None, (self.model, self.reference)):
+                fill_fresh(job, model)
+        # Dropout must differ between ranks, and between the lives of a rank that is new.
+        torch.manual_seed(hash((recipe.train.seed, dist.get_rank(), self.position.step)))
+        if newest:
+            newest.restore_random_state()
+
+    def save(self, position: Position) -> None:
+        job = self.job
+        meta = {
+            "position": dataclasses.asdict(position),
+            "fixed": fixed_settings(job.recipe, job.spec),
+            "data": job.corpus.fingerprint,
+            "recipe": without_password(job.recipe.to_yaml()),
+            "ranks": dist.get_world_size(),
+        }
+        self.checkpointer.save(position.step, self.state, meta)
+
+    def trainer(self, loader: data.Loader) -> Trainer:
+        recipe, held_out = self.job.recipe, self.job.held_out
+        train = recipe.train
+        return Trainer(
+            model=self.model,
+            optimizer=self.optimizer,
+            objective=build.build_objective(recipe, self.reference),
+            learning_rate=build.build_schedule(recipe),
+            data=loader,
+            held_out=(lambda: data.eval_batches(held_out, **self._split())) if held_out else None,
+            save=self.save,
+            cadence=Cadence(
+                train.steps,
+                train.log_every,
+                train.eval_every,
+                recipe.checkpoint.every,
+                train.max_skipped_steps,
+                train.profile,
+            ),
+            position=self.position,
+            run_dir=self.job.run_dir,
+            device=self.device,
+            helpers=[self.reference] if self.reference else [],
+            peak_tokens_per_s=peak_tokens_per_s(self.job, self.device),
+        )
+
+    def loader(self) -> data.Loader:
+        train = self.job.recipe.train
+        return data.Loader(
+            self.job.corpus,
+            seed=train.seed,
+            global_batch_size=train.global_batch_size,
+            start_sample=self.position.samples,
+            **self._split(),
+        )
+
+    def _split(self) -> dict[str, int]:
+        return {
+            "micro_batch_size": self.job.recipe.train.micro_batch_size,
+            "rank": dist.get_rank(),
+            "world_size": dist.get_world_size(),
+        }
+
+    def describe(self) -> str:
+        recipe, device = self.job.recipe, self.device
+        dtype = build.compute_dtype(recipe, device)
+        trained = sum(p.numel() for p in self.model.parameters() if p.requires_grad)
+        adapters = f" and {trained:,} in adapters" if recipe.lora else ""
+        where = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+        kernels = "Triton" if device.type == "cuda" else "PyTorch"
+        return (
+            f"{recipe.objective}: {self.job.spec.parameters:,} parameters{adapters} on "
+            f"{dist.get_world_size()} x {where}; {str(dtype).removeprefix('torch.')}, "
+            f"{recipe.sharding.mode} sharding, {self.model.attention_backend(device, dtype)} "
+            f"attention, {kernels} kernels"
+        )
+
+    def train(self) -> int:
+        """Trains to the last step or to a signal, and returns the exit code."""
+        position, steps = self.position, self.job.recipe.train.steps
+        _say(self.describe())
+        if position.step:
+            _say(f"resuming from step {position.step}")
+        with contextlib.closing(self.loader()) as loader:
+            trainer = self.trainer(loader)
+            with trainer.stop.on_signals():
+                try:
+                    trainer.run()
+                except (TrainingError, data.DataError):
+                    self.checkpointer.wait()  # it has its own group, so it cannot meet the error
+                    raise
+                self.checkpointer.close()
+        if position.step >= steps:
+            _say(f"finished {steps} steps in {self.job.run_dir}")
+            return 0
+        _say(f"stopped after step {position.step}; run the same command to resume")
+        return EXIT_RESUME
+
+
+def _is_timeout(error: BaseException) -> bool:
+    """gloo has no error type for this, only two wordings. NCCL's watchdog aborts the process."""
+    worded = re.search("Timed out waiting|timeout caused pair closure", str(error))
+    return bool(worded) or isinstance(error.__cause__, dist.DistStoreError)
+
+
+def train(job: Job, device: torch.device) -> int:
+    """Every rank calls this, in a process group."""
+    ranks = dist.get_world_size()
+    per_node = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+    if per_node < ranks:
+        from yafsdp.launch.doctor.checks import check_job
+
+        check_job(device, job.run_dir)
+    setting = job.recipe, device, ranks, per_node, job.spec
+    if dist.get_rank() == 0 and (warning := plans.fit_warning(*setting)):
+        logger.warning("%s", warning)
+    try:
+        return Run(job, device).train()
+    except torch.OutOfMemoryError as error:
+        asked = re.search(r"Tried to allocate ([\d.]+ \w+)", str(error))
+        detail = f", asking for {asked[1]} more" if asked else ""
+        advice = plans.out_of_memory_advice(*setting)
+        raise JobError(f"rank {dist.get_rank()} ran out of memory{detail}: {advice}") from error
+    except RuntimeError as error:
+        if _is_timeout(error):
+            cause = " ".join([str(error), *getattr(error, "__notes__", [])])
+            raise JobError(
+                f"rank {dist.get_rank()} waited train.timeout_s ({job.recipe.train.timeout_s:g} s) "
+                f"for another rank, which hangs or is slow: {cause}"
+            ) from error
+        raise

@@ -1,0 +1,1 @@
+"""transformers' models behind our interface."""

@@ -1,0 +1,201 @@
+"""Any causal language model of transformers, unpatched, behind our interface."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor, nn
+
+from yafsdp.models.attention import Packing, attend
+from yafsdp.models.base import CausalLM
+from yafsdp.models.errors import ModelError
+from yafsdp.models.hf import config as hf_config
+from yafsdp.models.hf import weights
+
+# Families that mix tokens only through transformers' attention interface, and hand it all that
+# shapes their attention. The tests compare each with its own eager code, document by document.
+PACKED_MODEL_TYPES = frozenset(
+    {
+        "cohere",
+        "gemma",
+        "gemma2",
+        "gemma3_text",
+        "gpt2",
+        "gpt_neox",
+        "granite",
+        "llama",
+        "mistral",
+        "mixtral",
+        "olmo2",
+        "olmoe",
+        "phi",
+        "phi3",
+        "qwen2",
+        "qwen3",
+        "qwen3_moe",
+        "smollm3",
+        "starcoder2",
+    }
+)
+_PACKED_ATTENTION = "yafsdp_packed"
+
+
+@torch.compiler.disable
+def _packed_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    packing: Packing,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """transformers' attention interface: [1, heads, T, D] in, [1, T, heads, D] out."""
+    q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
+    out = attend(
+        q, k, v, packing, scale=scaling, window=sliding_window, softcap=softcap, dropout=dropout
+    )
+    # Compiled code guards on a view's base, which would differ with the number of documents.
+    return torch.ops.aten._unsafe_view(out.contiguous(), (1, *out.shape)), None
+
+
+class TransformersLM(CausalLM):
+    """Calls the model once per row, so that ranks call the same units whatever their documents.
+
+    A family in `PACKED_MODEL_TYPES` gets the packed row and our attention. Any other may mix
+    tokens in ways that know nothing of documents (convolutions, recurrent state, ALiBi), so it
+    gets one right-padded row per document.
+    """
+
+    def __init__(self, config: dict[str, Any], attention: str, dropout: bool, pack: bool) -> None:
+        parsed = hf_config.parse(config)
+        text = parsed.get_text_config()
+        super().__init__(attention, hf_config.attention_shape(text)[1])
+        if not dropout:
+            hf_config.remove_dropout(parsed)
+        self._parsed = parsed
+        self._max_positions = hf_config.max_positions(parsed)
+        self.packed = pack and parsed.model_type in PACKED_MODEL_TYPES
+        self.hf = hf_config.skeleton(parsed, self._choose_attention(text))
+        self.hf.loss_function = self._no_loss
+        self._asks_for_loss = True
+        self._auxiliary_loss: Tensor | None = None
+        self._block_names = weights.block_names(self.hf)
+
+    def _choose_attention(self, text: Any) -> str | None:
+        if self.packed:
+            transformers.AttentionInterface.register(_PACKED_ATTENTION, _packed_attention)
+            return _PACKED_ATTENTION
+        if self._attention not in ("auto", "sdpa"):
+            raise ModelError(
+                f"this {self._parsed.model_type!r} model uses transformers' own attention; "
+                f"set attention to 'auto', not {self._attention!r}"
+            )
+        # transformers' SDPA path drops the cap on attention logits without a word.
+        return "eager" if getattr(text, "attn_logit_softcapping", None) else None
+
+    def recompute_blocks(self, count: int) -> None:
+        if not self.hf.supports_gradient_checkpointing:
+            raise ModelError(
+                f"{self._parsed.model_type!r} models cannot recompute activations; "
+                "set recompute_layers to 0"
+            )
+        self.hf.gradient_checkpointing_enable({"use_reentrant": False})
+        for block in self.blocks()[count:]:
+            if isinstance(block, transformers.GradientCheckpointingLayer):
+                block.gradient_checkpointing = False
+
+    def forward(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        cu_seqlens: Tensor,
+        max_seqlen: int,
+        targets: Tensor | None = None,
+        *,
+        last_only: bool = False,
+    ) -> Tensor:
+        if self._max_positions is not None and max_seqlen > self._max_positions:
+            raise ModelError(
+                f"a document has {max_seqlen} tokens, and the model has only "
+                f"{self._max_positions} positions; lower the sequence length"
+            )
+        if self.packed:
+            packing = Packing(len(tokens), cu_seqlens, max_seqlen, self._attention)
+            inputs = {"position_ids": positions[None], "packing": packing}
+            logits = self._logits(tokens[None], inputs, targets is not None).squeeze(0)
+        else:
+            lengths = cu_seqlens.diff()
+            real = torch.arange(max_seqlen, device=tokens.device) < lengths[:, None]  # [D, longest]
+            rows = tokens.new_zeros(real.shape).masked_scatter_(real, tokens)
+            logits = self._logits(rows, {"attention_mask": real.long()}, targets is not None)[real]
+        if targets is not None:
+            return F.cross_entropy(logits.float(), targets, reduction="none")
+        return logits[cu_seqlens[1:] - 1] if last_only else logits
+
+    def _logits(self, rows: Tensor, inputs: dict[str, Any], training: bool) -> Tensor:
+        """The model's own logits, with any cap or scale applied, and its extra loss set aside.
+
+        Given labels, a model returns `loss_function(...)` plus its own terms. Our loss function
+        returns 0, so what comes back is exactly those terms, whatever the family calls them.
+        """
+        asks, self._asks_for_loss = training and self._asks_for_loss, self._asks_for_loss
+        if asks:
+            inputs["labels"], self._asks_for_loss = rows, False
+        output = self.hf(input_ids=rows, use_cache=False, return_dict=True, **inputs)
+        self._auxiliary_loss = None
+        if asks and self._asks_for_loss:
+            self._auxiliary_loss = output.loss if output.loss.requires_grad else None
+        elif training and isinstance(getattr(output, "aux_loss", None), Tensor):
+            raise ModelError(
+                f"{self._parsed.model_type!r} models mix their auxiliary loss into the main one, "
+                "where it cannot be weighted; set output_router_logits to false"
+            )
+        return output.logits
+
+    def _no_loss(self, logits: Tensor, *_: Any, **__: Any) -> Tensor:
+        # A family that never calls this has its cross-entropy built in, and gets no more labels.
+        self._asks_for_loss = True
+        return logits.new_zeros((), dtype=torch.float32)
+
+    def pop_auxiliary_loss(self) -> Tensor | None:
+        loss, self._auxiliary_loss = self._auxiliary_loss, None
+        return loss
+
+    def attention_backend(self, device: torch.device, dtype: torch.dtype) -> str:
+        return super().attention_backend(device, dtype) if self.packed else "transformers"
+
+    def units(self) -> list[nn.Module]:
+        # Some families read embeddings outside their call, so those stay with the root.
+        return self.blocks()
+
+    def blocks(self) -> list[nn.Module]:
+        return [self.hf.get_submodule(name) for name in self._block_names]
+
+    def compile_blocks(self, **options: Any) -> None:
+        for block in self.blocks():
+            block.compile(**{"dynamic": True, **options})
+
+    def initial_weights(self, seed: int, device: torch.device) -> Iterator[tuple[str, Tensor]]:
+        wanted = self.hf_parameters().keys()
+        values = weights.initial_values(self._parsed, seed, device)
+        return ((name, value) for name, value in values if name in wanted)
+
+    @torch.no_grad()
+    def init_buffers(self) -> None:
+        if buffers := dict(self.hf.named_buffers()):
+            for name, value in weights.light_twin(self._parsed, 0).named_buffers():
+                buffers[name].copy_(value)
+
+    def convert_stored(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        return weights.convert_stored(hf_config.skeleton(self._parsed), stored)
+
+    def _hf_name(self, name: str) -> str:
+        return name.removeprefix("hf.")

@@ -1,0 +1,99 @@
+"""`yafsdp inspect` and `yafsdp prepare`."""
+
+import gzip
+import io
+import json
+import sys
+
+import pytest
+
+from tests.data.support import byte_stream, chat, corpus_of, stream, texts, write_jsonl
+from yafsdp.launch import cli
+from yafsdp.launch.recipe.loading import load_recipe
+
+
+@pytest.fixture
+def yafsdp(tmp_path, monkeypatch, capsys):
+    """Runs a command in this process, and gives its exit code and all that it printed."""
+    monkeypatch.chdir(tmp_path)
+    for name in ("RAYON_NUM_THREADS", "TOKENIZERS_PARALLELISM"):
+        monkeypatch.setenv(name, "1")  # so that what `prepare` sets is undone
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["yafsdp", *arguments])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code, "".join(capsys.readouterr())
+
+    return run
+
+
+def test_inspect_shows_targets_and_counts(tmp_path, yafsdp):
+    rows = [chat("[bold]q\x1b[2J", "é", "r", "b"), chat("q" * 200, "a"), chat("not shown", "a")]
+    write_jsonl(tmp_path / "a.jsonl", [{"messages": messages} for messages in rows])
+    keys = ["objective=sft", "data.path=a.jsonl", "data.eval_path=a.jsonl", "data.seq_len=64"]
+    code, output = yafsdp("inspect", "demo", *keys, "train.steps=2", "--examples", "1")
+    assert code == 0 and "not shown" not in output
+    assert (
+        "<|user|>[bold]q\\x1b[2J<|endoftext|><|assistant|>«é<|endoftext|>»"
+        "<|user|>r<|endoftext|><|assistant|>«b<|endoftext|>»\n"
+    ) in output
+    for key in ("data.path", "data.eval_path"):
+        assert f"{key}: a.jsonl: 2 rows, 37 tokens, 7 targets, 1 rows dropped" in output
+    assert "1 longer than data.seq_len (64), the first at a.jsonl, line 2" in output
+
+
+def test_text_that_the_terminal_cannot_encode_is_escaped(tmp_path, yafsdp, monkeypatch):
+    write_jsonl(tmp_path / "a.jsonl", [{"prompt": "q", "completion": "é中"}])
+    screen = io.BytesIO()
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(screen, "latin-1"))
+    assert yafsdp("inspect", "demo", "objective=sft", "data.path=a.jsonl")[0] == 0
+    assert "«é\\u4e2d<|endoftext|>»" in screen.getvalue().decode("latin-1")
+
+
+def test_inspect_shows_pairs_and_packed_documents(tmp_path, yafsdp):
+    row = {"prompt": "q", "chosen": "yes", "rejected": "no", "text": "abc"}
+    write_jsonl(tmp_path / "a.jsonl", [row] * 5)
+    _, output = yafsdp("inspect", "demo", "objective=dpo", "data.path=a.jsonl")
+    assert "«yes<|endoftext|>»\n--- rejected\n<|user|>q<|endoftext|><|assistant|>«no" in output
+    keys = ["data.seq_len=6", "train.steps=3", "train.global_batch_size=2"]
+    _, output = yafsdp("inspect", "demo", "data.path=a.jsonl", *keys)
+    assert "abc<|endoftext|>\n--- next document\nab\n" in output
+    assert "3 steps of 2 samples are 2.00 epochs" in output
+    code, output = yafsdp("inspect", "demo", "data.path=a.jsonl", "data.columns={text: body}")
+    assert code == 2 and output.startswith("error: a.jsonl, line 1: no column 'body'")
+
+
+def test_prepare_writes_token_files_and_replaces_none(tmp_path, yafsdp):
+    items = [f"document {i}" for i in range(10)]
+    lines = "\n".join(json.dumps({"body": item}) for item in [*items, ""])
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(lines.encode()))
+    command = ["prepare", "demo", "data.path=a.*", "--out", "tokens/a", "--workers", "2"]
+
+    code, output = yafsdp(*command)
+    assert code == 2 and "line 1" in output and "found: body" in output
+    assert not list((tmp_path / "tokens").iterdir())
+    code, output = yafsdp(*command, "data.columns.text=body")
+    assert code == 0 and "10 documents, 110 tokens" in output and "1 with no text" in output
+    for key, message in [
+        ("data.path=builtin:python-stdlib", "exists"),
+        ("objective=sft", "do not tell prompts from answers"),
+        ("data.path=[{path: a.jsonl.gz, weight: 2}, a.jsonl.gz]", "cannot keep the weights"),
+    ]:
+        code, output = yafsdp("prepare", "demo", key, "--out", "tokens/a.bin")
+        assert code == 2 and message in output
+    assert stream(corpus_of(tmp_path, "tokens/a", held_out=True)) == byte_stream(items)
+
+
+def test_prepare_fills_the_cache_that_training_reads(tmp_path, yafsdp, monkeypatch):
+    texts(tmp_path / "a.jsonl", ["some text"] * 5)
+    code, output = yafsdp("prepare", "demo", "data.path=a.jsonl", "data.seq_len=8")
+    assert code == 0 and "5 rows, 50 tokens" in output
+    monkeypatch.setattr("yafsdp.data.cache.write_documents", None)
+    assert len(corpus_of(tmp_path, "a.jsonl", cache_dir="runs/demo/data")) == 6
+
+
+def test_the_smollm2_recipes_load():
+    recipes = [load_recipe(f"smollm2-{name}") for name in ("sft", "lora", "dpo")]
+    kinds = [(recipe.objective, recipe.lora is not None) for recipe in recipes]
+    assert kinds == [("sft", False), ("sft", True), ("dpo", False)]

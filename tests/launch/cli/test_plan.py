@@ -1,0 +1,200 @@
+import json
+import re
+import sys
+import types
+
+import pytest
+import torch
+
+from yafsdp.launch import cli
+from yafsdp.launch.process import hardware
+from yafsdp.launch.recipe.loading import load_recipe, shipped_recipes
+from yafsdp.launch.run import plans
+from yafsdp.planning import GPUS
+
+GIB = 2**30
+UNEVEN = "sharding.reduce=two_hop sharding.group_size=6"  # on nodes of 8
+LARGE = {name: path for name, path in shipped_recipes().items() if name.startswith("llama")}
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["yafsdp", "plan", *" ".join(words).split()])
+        with pytest.raises(SystemExit) as ending:
+            cli.main()
+        return ending.value.code, "".join(capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def plan(run):
+    def plan(*words):
+        code, output = run(*words, "--json")
+        assert code == 0, output
+        return json.loads(output)
+
+    return plan
+
+
+def keys_in(advice):
+    return " ".join(re.findall(r"\S+=[^\s,]+", advice))
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_each_large_recipe_fits_where_it_says(plan, name):
+    gpus = re.search(r"Planned for (\d+) A100s of 80 GB", LARGE[name].read_text())[1]
+    result = plan(name, f"--gpus {gpus} --gpu a100-80gb")
+    assert result["fits"] and result["spare_bytes"] > 4 * GIB
+    assert name != "llama3-70b-pretrain" or gpus == "256"
+
+
+def test_the_figures_add_up(plan, run):
+    words = "llama3-8b-pretrain --gpus 16 --gpu H100-80GB --price 2.5"
+    result = plan(words)
+    parameters, memory = result["parameters"], result["memory"]
+    assert parameters == 8_030_261_248
+    assert memory["shards"] == pytest.approx((4 + 4 + 2) * parameters / 16, rel=2e-3)
+    assert memory["optimizer"] == pytest.approx(8 * parameters / 16, rel=2e-3)
+    saved = 2 * (6 * 4096 + 2 * 1024 + 3 * 14336)  # bytes, for each token in each block
+    assert memory["activations"] == pytest.approx(32 * 8192 * saved, rel=0.01)
+    assert result["peak_bytes"] == sum(memory.values()) == 79 * GIB - result["spare_bytes"]
+    step_s = result["compute_s"] + result["exposed_communication_s"]
+    assert (result["step_s"], result["tokens_per_s"]) == pytest.approx((step_s, 2**22 / step_s))
+    assert result["days"] == pytest.approx(40000 * step_s / 86400)
+    assert result["cost"] == pytest.approx(result["days"] * 24 * 16 * 2.5)
+    flops = 6 * (parameters - 128256 * 4096) + 12 * 32 * 4096 * 8192
+    assert result["mfu"] == pytest.approx(flops * 2**22 / step_s / 16 / 989e12, rel=1e-4)
+    text = run(words)[1]
+    assert "Predicted memory per GPU" in text and f"{result['cost']:,.0f}  at 2.5" in text
+
+
+def test_a_plan_that_does_not_fit_gives_the_smallest_change(plan, run):
+    words = "llama3-70b-pretrain --gpus 256 train.recompute_layers=0"
+    result = plan(words)
+    layers = int(re.fullmatch(r"It fits with train.recompute_layers=(\d+)", result["advice"])[1])
+    fits = [plan(words, f"train.recompute_layers={n}")["fits"] for n in (0, layers - 1, layers)]
+    assert fits == [False, False, True]
+    code, text = run(words)
+    assert code == 0 and f"DOES NOT FIT, by {-result['spare_bytes'] / GIB:.1f} GiB" in text
+
+    words = "llama3-70b-pretrain --gpus 256 sharding.mode=hybrid"
+    assert plan(words)["advice"] == "It fits with sharding.mode=full"
+
+
+def test_too_few_gpus_are_told_how_many_and_offered_offload(plan):
+    more, offload = plan("llama3-70b-pretrain --gpus 8")["advice"].split(", or ")
+    assert more.startswith("It fits on 32 GPUs") and "of host memory" in offload
+    assert plan("llama3-70b-pretrain --gpus 32", keys_in(more))["fits"]
+    assert plan("llama3-70b-pretrain --gpus 8", keys_in(offload))["fits"]
+    assert not plan("llama3-70b-pretrain --gpus 16 train.recompute_layers=80")["fits"]
+    assert plan("llama3-70b-pretrain")["gpus"] == 32
+    hopeless = plan("llama3-70b-pretrain --gpus 8 --memory-gib 4")
+    assert hopeless["advice"].startswith("No setting fits on up to 4,096")
+
+
+def test_host_memory_counts_the_snapshot_and_the_rounding_of_pinned_blocks(plan, run):
+    words = "llama3-70b-pretrain --gpus 8 sharding.offload=true"
+    result = plan(words)
+    parameters, host = result["parameters"], result["host_memory"]
+    assert host["offloaded"] == 8 * result["host_bytes"] == pytest.approx(18 * parameters, rel=1e-3)
+    assert host["snapshot"] == 12 * parameters
+    assert result["node_host_bytes"] == sum(host.values()) == pytest.approx(2130 * GIB, rel=0.01)
+    total = plans.size(result["node_host_bytes"])
+    assert re.search(rf"host memory per node\n(  .*\n){{3}}  total +{total}", run(words)[1])
+    assert f"given {total} of host memory" in plan("llama3-70b-pretrain --gpus 8")["advice"]
+
+
+def test_tuning_prints_overrides_that_give_its_plan_and_beat_their_neighbours(plan):
+    words = "llama3-8b-sft --gpus 32 --network-gbit 100"
+    tuned = plan(words, "--tune")
+    assert tuned["fits"] and {"sharding.mode=hybrid", "sharding.mode=hpz"} & {*tuned["overrides"]}
+    again = plan(words, *tuned["overrides"])
+    assert (again["step_s"], again["peak_bytes"]) == (tuned["step_s"], tuned["peak_bytes"])
+    for mode in ("full", "zero2", "hybrid", "hpz"):
+        for other in ("", "train.micro_batch_size=2", "sharding.memory_budget=20GiB"):
+            rival = plan(words, f"sharding.mode={mode}", other)
+            assert not rival["fits"] or tuned["step_s"] <= 1.01 * rival["step_s"]
+
+
+def test_searches_leave_out_hybrid_groups_that_two_hops_cannot_serve(plan):
+    assert "sharding.mode=hybrid" not in plan("demo --gpus 24 --tune", UNEVEN)["overrides"]
+    words = "demo --gpus 6 --gpus-per-node 6 --scaling sharding.mode=hybrid sharding.reduce=two_hop"
+    points = plan(words, "sharding.group_size=2")["scaling"]
+    assert "sharding.group_size=null" not in points[1]["overrides"]
+    points = plan(words.replace("--gpus 6", "--gpus 4"), "sharding.group_size=4")["scaling"]
+    assert "sharding.group_size=null" in points[1]["overrides"]
+
+
+def test_scaling_runs_from_one_node_to_4096_gpus(plan, tmp_path):
+    points = plan("llama3-70b-pretrain --gpus 256 --plot", str(tmp_path / "a.png"))["scaling"]
+    assert [point["gpus"] for point in points] == [8 << power for power in range(10)]
+    assert [point["fits"] for point in points] == [False] * 2 + [True] * 8
+    assert points[-1]["overrides"] == ["train.global_batch_size=4096"]
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_another_gpu_replaces_the_figures(plan):
+    words = "llama3-8b-sft --gpus 16"
+    h100 = "--tflops 989 --memory-gb-s 3350 --link-gb-s 450 --network-gbit 3200 --memory-gib 48"
+    altered = plan(words, h100)
+    assert altered["step_s"] == pytest.approx(plan(words, "--gpu h100")["step_s"])
+    assert altered["gpu_bytes"] == 48 * GIB
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--gpus 8 --gpu v100", f"unknown GPU 'v100'; the known ones are {', '.join(GPUS)}"),
+        ("--gpus 12", "--gpus: 12 do not fill nodes of 8"),
+        ("--gpus 16", "train.global_batch_size: 24 does not split over 16 ranks"),
+        (f"--gpus 24 {UNEVEN} sharding.mode=hybrid", "sharding.reduce: reduce='two_hop' needs"),
+        ("--gpus 0", "--gpus"),
+        ("--tflops 0", "--tflops: should be a number"),
+        ("--network-gbit nan", "--network-gbit: should be a number"),
+        ("--price=-1", "--price: should be a number"),
+        ("data.seq_len=1e9", "past the planner's limit"),
+        ("lora.targets=[nothing]", "lora.targets: the LoRA target 'nothing'"),
+        ("--gpus 8 --plot /nonexistent/a.png", "--plot: cannot write"),
+    ],
+)
+def test_a_mistake_gets_one_message(run, words, message):
+    code, output = run("demo", words)
+    assert code == 2 and message in output and "Traceback" not in output
+
+
+def test_the_help_names_every_gpu(run):
+    assert all(name in run("--help")[1] for name in GPUS)
+
+
+def test_train_and_k8s_get_a_warning_only_for_what_will_not_fit(monkeypatch):
+    recipe, cpu = load_recipe("llama3-70b-sft"), torch.device("cpu")
+    assert plans.fit_warning(recipe, "a100-80gb", 64, 8) is None
+    warning = plans.fit_warning(recipe, "a100-80gb", 32, 8)
+    assert "not to fit on 32 x a100-80gb" in warning and "train.recompute_layers=" in warning
+    assert plans.fit_warning(load_recipe("demo", ["model.path=/data/x"]), "h100", 8, 8) is None
+
+    monkeypatch.setattr(hardware, "usable_memory", lambda: 16 * GIB)
+    assert plans.fit_warning(load_recipe("demo"), cpu, 2, 2) is None
+    assert "No setting fits on this host" in plans.fit_warning(
+        load_recipe("llama3-8b-sft"), cpu, 2, 2
+    )
+
+
+def test_train_is_warned_of_a_host_that_cannot_hold_the_snapshot(monkeypatch):
+    found = types.SimpleNamespace(name="NVIDIA H100 80GB HBM3", total_memory=79 * GIB)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: found)
+    setting = load_recipe("llama3-8b-sft"), torch.device("cuda", 0), 8, 8
+    monkeypatch.setattr(hardware, "usable_memory", lambda: 256 * GIB)
+    assert plans.fit_warning(*setting) is None
+    monkeypatch.setattr(hardware, "usable_memory", lambda: 80 * GIB)
+    assert re.search("not to fit in host memory.* has 80.0 GiB", plans.fit_warning(*setting))
+
+
+def test_an_out_of_memory_error_that_was_not_predicted_still_gets_a_change(plan):
+    recipe = load_recipe("llama3-8b-sft")
+    advice = plans.out_of_memory_advice(recipe, "a100-80gb", 8, 8, plans.known_shape(recipe))
+    before, after = (plan("llama3-8b-sft --gpus 8", keys) for keys in ("", keys_in(advice)))
+    assert "was predicted to fit" in advice
+    assert 0.8 < after["tensor_bytes"] / before["tensor_bytes"] < 0.87

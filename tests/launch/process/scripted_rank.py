@@ -1,0 +1,44 @@
+"""A launcher, and ranks without torch that do what files in the working folder tell them."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from yafsdp.errors import JobError, UsageError
+from yafsdp.launch.process.launcher import launch
+from yafsdp.launch.process.ranks import supervise, under_launcher
+
+
+def say(text):
+    os.write(1, f"{text}\n".encode())  # one write, so that ranks' lines do not mix
+
+
+def act():
+    rank = os.environ["RANK"]
+    signal.signal(signal.SIGTERM, lambda *_: say(f"rank {rank} is saving"))
+    subprocess.Popen(["sleep", "600"])  # as a compiler's workers would
+    say(f"{os.environ['OMP_NUM_THREADS']} threads")
+    say(f"rank {rank} of {os.environ['WORLD_SIZE']} is up, pid {os.getpid()}")
+    while True:
+        for order in Path().glob(f"order-[{rank}a]-*"):
+            what = order.name.rpartition("-")[2]
+            if what == "mistake":
+                raise UsageError(f"optim.lr is wrong on rank {rank}")
+            if what == "bug":
+                raise KeyError(f"a bug on rank {rank}")
+            return int(what)
+        time.sleep(0.02)
+
+
+if __name__ == "__main__":
+    if under_launcher():
+        supervise(act)
+    nproc, timeout_s = int(sys.argv[1]), float(sys.argv[2])
+    try:
+        code = launch("scripted_rank", [], nproc=nproc, join_timeout_s=timeout_s, progress=int)
+    except (JobError, UsageError) as error:
+        sys.exit(f"{type(error).__name__}: {error}")
+    sys.exit(code)

@@ -1,0 +1,243 @@
+import contextlib
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.launch.processes import Command, free_port, is_gone, wait_for
+from yafsdp.errors import UsageError
+from yafsdp.launch.process import hardware
+from yafsdp.launch.process.launcher import launch, this_node
+
+
+@pytest.fixture
+def start(tmp_path):
+    port, commands = free_port(), []
+    with contextlib.ExitStack() as stack:
+
+        def start(nproc=2, node=0, nodes=1, timeout_s=200):
+            command = Command(
+                [sys.executable, "-m", "scripted_rank", nproc, timeout_s],
+                tmp_path / f"{len(commands)}.log",
+                PYTHONPATH=Path(__file__).parent,
+                PET_NNODES=nodes,
+                PET_NODE_RANK=node,
+                PET_MASTER_ADDR="127.0.0.1",
+                PET_MASTER_PORT=port,
+            )
+            commands.append(stack.enter_context(command))
+            return command
+
+        start.port = port
+        yield start
+
+
+def running(start):
+    launcher = start()
+    launcher.until("is up", 2)
+    family = launcher.children()
+    assert len(family) == 4
+    return launcher, lambda: wait_for(lambda: all(map(is_gone, family)), "the ranks to go")
+
+
+def pid_of(launcher, rank):
+    return int(re.findall(rf"rank {rank} of \d+ is up, pid (\d+)", launcher.output)[-1])
+
+
+@pytest.mark.parametrize(
+    ("order", "code", "message"),
+    [
+        ("a-0", 0, None),
+        ("a-75", 75, None),
+        ("1-9", 9, "error: rank 1 exited with code 9"),
+        ("a-mistake", 2, "error: optim.lr is wrong on rank"),
+        ("a-bug", 1, "KeyError: 'a bug on rank"),
+    ],
+)
+def test_exit_code_and_one_error_are_passed_on(start, tmp_path, order, code, message):
+    launcher, all_gone = running(start)
+    (tmp_path / f"order-{order}").touch()
+    output = launcher.expect(code)
+    assert output.count("error: ") == (message is not None)
+    assert output.count("Traceback") == (order == "a-bug")
+    assert message is None or message in output
+    all_gone()
+
+
+def test_a_killed_rank_ends_the_others(start):
+    launcher, all_gone = running(start)
+    os.kill(pid_of(launcher, 1), signal.SIGKILL)
+    assert "error: rank 1 was killed by SIGKILL" in launcher.expect(1)
+    all_gone()
+
+
+def test_a_killed_launcher_takes_its_ranks_along(start):
+    launcher, all_gone = running(start)
+    launcher.process.kill()
+    all_gone()
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_a_signal_reaches_each_rank_once_and_the_save_ends(start, tmp_path, number, send):
+    launcher, all_gone = running(start)
+    send(launcher.process.pid, number)
+    launcher.until("is saving", 2)
+    launcher.process.terminate()  # a second SIGTERM hurries nothing
+    (tmp_path / "order-a-75").touch()
+    assert launcher.expect(75).count("is saving") == 2
+    assert "without saving" not in launcher.output
+    all_gone()
+
+
+@pytest.mark.slow
+def test_a_save_may_take_40_seconds(start, tmp_path):
+    launcher, _ = running(start)
+    launcher.process.terminate()
+    launcher.until("is saving", 2)
+    with pytest.raises(subprocess.TimeoutExpired):
+        launcher.process.wait(40)
+    assert not any(map(is_gone, launcher.children()))
+    (tmp_path / "order-a-75").touch()
+    launcher.expect(75)
+
+
+def test_ctrl_c_again_gives_up_the_save(start):
+    launcher, all_gone = running(start)
+    launcher.process.send_signal(signal.SIGINT)
+    launcher.until("is saving", 2)
+    time.sleep(1.1)  # a sooner one is taken for an echo of the first
+    launcher.process.send_signal(signal.SIGINT)
+    assert "stopped without saving" in launcher.expect(75)
+    all_gone()
+
+
+@pytest.mark.parametrize("lost", [0, 2])
+def test_survivors_rejoin_a_replaced_node(start, tmp_path, lost):
+    nodes = [start(1, index, 3) for index in range(3)]
+    for index, node in enumerate(nodes):
+        node.until(f"rank {index} of 3 is up")
+    nodes[lost].process.kill()
+    nodes[1].until("rejoining")
+    assert f"error: node {lost} is gone" in nodes[1].output
+    nodes[lost].process.wait()
+    nodes[lost] = start(1, lost, 3)
+    for index, node in enumerate(nodes):
+        node.until("is up", 1 if index == lost else 2)
+    (tmp_path / "order-a-0").touch()
+    for node in nodes:
+        node.expect(0)
+
+
+def test_a_replacement_ends_an_attempt_whose_node_is_frozen(start, tmp_path):
+    first, frozen = start(1, 0, 2), start(1, 1, 2)
+    frozen.until("is up")
+    frozen.process.send_signal(signal.SIGSTOP)
+    replacement = start(1, 1, 2)
+    first.until("node 1 was replaced")
+    replacement.until("is up")
+    (tmp_path / "order-a-0").touch()
+    first.expect(0)
+    replacement.expect(0)
+
+
+def test_only_the_signalled_node_exits(start, tmp_path):
+    staying, leaving = start(1, 0, 2), start(1, 1, 2)
+    staying.until("is up")
+    leaving.until("is up")
+    leaving.process.terminate()
+    leaving.until("is saving")
+    (tmp_path / "order-a-75").touch()
+    leaving.expect(75)
+    staying.until("rejoining")
+    staying.process.terminate()
+    assert "error" not in staying.expect(75)
+
+
+@pytest.mark.parametrize(("order", "code", "attempts"), [("mistake", 2, 1), ("bug", 1, 3)])
+def test_a_fault_that_repeats_ends_every_node(start, tmp_path, order, code, attempts):
+    (tmp_path / f"order-1-{order}").touch()
+    for node in [start(1, index, 3) for index in range(3)]:
+        assert (
+            node.expect(code).count("error: rank 1 failed" if code == 1 else "error:") == attempts
+        )
+        assert "on rank 1" in node.output
+
+
+def test_a_node_says_whom_it_waited_for(start):
+    assert f"for node 0 at 127.0.0.1:{start.port}" in start(1, 1, 4, timeout_s=0.1).expect(1)
+    assert "for nodes 1, 2, 3" in start(1, 0, 4, timeout_s=0.1).expect(1)
+
+
+def test_strangers_at_the_meeting_place_change_nothing(start, tmp_path):
+    first = start(1, 0, 2)
+
+    def health_check():
+        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", start.port)) as s:
+            s.sendall(b"GET / HTTP/1.0\r\n\r\n")
+            return True
+
+    wait_for(health_check, "node 0 to listen")
+    assert "but node 0 runs 2 nodes of 1 ranks" in start(2, 1, 2).expect(1)
+    second = start(1, 1, 2)
+    first.until("is up")
+    assert health_check()
+    (tmp_path / "order-a-0").touch()
+    assert "error" not in first.expect(0) + second.expect(0)
+
+
+@pytest.mark.parametrize(
+    ("variables", "named"),
+    [
+        ({"PET_NNODES": "1:4"}, "PET_NNODES"),
+        ({"PET_NNODES": "2", "PET_NODE_RANK": "1"}, "PET_MASTER_ADDR"),
+        ({"PET_NNODES": "2", "PET_NODE_RANK": "2", "PET_MASTER_ADDR": "a"}, "PET_NODE_RANK"),
+        ({"PET_NPROC_PER_NODE": "0"}, "PET_NPROC_PER_NODE"),
+    ],
+)
+def test_a_bad_variable_is_named(monkeypatch, variables, named):
+    monkeypatch.setattr(os, "environ", variables)
+    with pytest.raises(UsageError, match=named):
+        this_node()
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "200000 100000"}, 2),
+        ("0::/", {"cpu.max": "max 100000"}, 96),
+        ("0::/", {"cpu.max": "50000 100000"}, 1),
+        ("0::/pod/box", {"pod/cpu.max": "350000 100000", "pod/box/cpu.max": "max 100000"}, 3),
+        (
+            "5:memory:/box\n4:cpu,cpuacct:/box",
+            {"cpu/cpu.cfs_quota_us": "200000\n", "cpu/cpu.cfs_period_us": "100000\n"},
+            2,
+        ),
+        ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 96),
+    ],
+)
+def test_cores_follow_a_container_limit(tmp_path, monkeypatch, membership, files, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(96)), raising=False)
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | {"proc/self/cgroup": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert hardware.usable_cores(tmp_path) == cores
+
+
+@pytest.mark.parametrize(("cores", "ranks", "threads"), [(1, 1, 1), (2, 2, 1), (7, 2, 3)])
+def test_ranks_and_threads_follow_the_cores(tmp_path, monkeypatch, capfd, cores, ranks, threads):
+    monkeypatch.setattr(hardware, "usable_cores", lambda: cores)
+    monkeypatch.setattr(hardware, "count_gpus", lambda: 0)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "order-a-0").touch()
+    assert launch("scripted_rank", []) == 0
+    assert re.findall(r"(\d+) threads", capfd.readouterr().out) == [str(threads)] * ranks

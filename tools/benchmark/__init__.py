@@ -1,0 +1,1 @@
+"""The parts of `tools/compare.py`. See docs/benchmark.md."""
