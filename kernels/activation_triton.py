@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .launcher import blocks, launch
+from .launcher import ceil_div, launch
 
 BLOCK = 1024
 
@@ -40,7 +40,7 @@ def swiglu_backward_kernel(grad_gates, grad_ups, grads, gates, ups, size, BLOCK:
 
 def _launch(kernel: Any, *tensors: Tensor) -> None:
     size = tensors[0].numel()
-    launch(kernel, (blocks(size, BLOCK),), *tensors, size, BLOCK)
+    launch(kernel, (ceil_div(size, BLOCK),), *tensors, size, BLOCK)
 
 
 class SwiGLU(torch.autograd.Function):

@@ -21,7 +21,7 @@ def adamw_update(
     eps: float,
     weight_decay: float,
 ) -> None:
-    """torch.optim.AdamW's update with the gradient `grad * clip`.
+    """Applies torch.optim.AdamW's update with the gradient `grad * clip`.
 
     `step` (0-d fp32) counts earlier updates and is advanced. If `clip` (0-d fp32) is not finite,
     the parameter, the moments and `step` stay as they are. Either way `copy` ends up as the

@@ -8,14 +8,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launcher import blocks, launch
+from .launcher import ceil_div, launch
 
 BLOCK = 1024
 
 
 @triton.jit
 def _bias_correction(step, log_beta):
-    """1 - beta^step. Near 0 a series replaces the subtraction, which would cancel 4 digits."""
+    """Computes 1 - beta^step. Near 0 it uses a series, as the subtraction would lose 4 digits."""
     x = step * log_beta
     near = tl.maximum(x, -0.25)
     series = 1.0
@@ -43,7 +43,7 @@ def adamw_kernel(
     log_beta2,
     BLOCK: tl.constexpr,
 ):
-    """`gain` is 1 - beta, and `decay` is 1 - lr * weight_decay, both taken in fp64."""
+    """`gain` is 1 - beta, and `decay` is 1 - lr * weight_decay, both computed in fp64."""
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = index < size
     clip = tl.load(clips)
@@ -56,8 +56,8 @@ def adamw_kernel(
         exp_avg += gain1 * (grad - exp_avg)
         exp_avg_sq = (1.0 - gain2) * exp_avg_sq + gain2 * grad * grad
         step_size = lr / _bias_correction(step, log_beta1)
-        spread = tl.sqrt_rn(exp_avg_sq) * tl.rsqrt(_bias_correction(step, log_beta2)) + eps
-        param = (param.to(tl.float32) * decay - step_size * exp_avg / spread).to(param.dtype)
+        denom = tl.sqrt_rn(exp_avg_sq) * tl.rsqrt(_bias_correction(step, log_beta2)) + eps
+        param = (param.to(tl.float32) * decay - step_size * exp_avg / denom).to(param.dtype)
         tl.store(weights + index, param, inside)
         tl.store(exp_avgs + index, exp_avg, inside)
         tl.store(exp_avg_sqs + index, exp_avg_sq, inside)
@@ -87,9 +87,9 @@ def adamw_update(
     if size := param.numel():
         gains = [1 - beta for beta in betas]
         logs = [math.log(max(beta, 1e-30)) for beta in betas]
-        # As floats: an int, such as lr=0, would compile another variant.
+        # Pass floats, because an int, such as lr=0, would compile another variant of the kernel.
         scalars = map(float, (lr, 1 - lr * weight_decay, eps, *gains, *logs))
         tensors = (param, grad, exp_avg, exp_avg_sq, copy, step, clip)
-        launch(adamw_kernel, (blocks(size, BLOCK),), *tensors, size, *scalars, BLOCK)
-    # A launch of its own, or late programs of the update would read the new count.
+        launch(adamw_kernel, (ceil_div(size, BLOCK),), *tensors, size, *scalars, BLOCK)
+    # `step` advances in a separate launch, or late programs of the update would read the new value.
     launch(advance_kernel, (1,), step, clip, num_warps=1)

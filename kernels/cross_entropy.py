@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .dispatch import require, use_triton, wide_dtype
-from .sink import Sink, autocasting, claim, sink_of
+from .sink import Sink, autocasting, sink_buffer, sink_of
 
 IGNORE_INDEX = -100
 
-# Logits in a slice. Forward holds one slice, backward two.
+# The number of logits in a slice. Forward holds one slice, and backward holds two.
 SLICE_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 27}
 
 
@@ -43,17 +43,17 @@ def linear_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor) -> Ten
 
 
 def linear_cross_entropy_reference(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-    """The same result, holding all the logits."""
+    """Computes the same result with all the logits in memory at once."""
     logits = F.linear(hidden, weight).to(wide_dtype(hidden))
     return F.cross_entropy(logits, targets, ignore_index=IGNORE_INDEX, reduction="none")
 
 
 def slice_statistics_reference(
-    logits: Tensor, start: int, targets: Tensor, log_sums: Tensor, picked: Tensor
+    logits: Tensor, start: int, targets: Tensor, log_sums: Tensor, target_logits: Tensor
 ) -> None:
     """Writes each row's log-sum-exp, and its target's logit if that lies in this slice."""
     columns, inside = _columns(logits, start, targets)
-    picked.copy_(torch.where(inside, logits.gather(1, columns)[:, 0], picked))
+    target_logits.copy_(torch.where(inside, logits.gather(1, columns)[:, 0], target_logits))
     log_sums.copy_(logits.to(log_sums.dtype).logsumexp(1))
 
 
@@ -72,7 +72,7 @@ def _columns(logits: Tensor, start: int, targets: Tensor) -> tuple[Tensor, Tenso
     return columns[:, None], columns + start == targets
 
 
-def _passes(hidden: Tensor) -> tuple[Callable[..., None], Callable[..., None]]:
+def _slice_functions(hidden: Tensor) -> tuple[Callable[..., None], Callable[..., None]]:
     if use_triton(hidden):
         from . import cross_entropy_triton
 
@@ -81,15 +81,15 @@ def _passes(hidden: Tensor) -> tuple[Callable[..., None], Callable[..., None]]:
 
 
 def slice_width(tokens: int, vocabulary: int, device_type: str) -> int:
-    """Columns in a slice: a multiple of 128, which keeps the matmuls aligned, or all of them."""
+    """Returns a slice's columns: all of them, or a multiple of 128 to keep the matmuls aligned."""
     budget = SLICE_LOGITS.get(device_type, SLICE_LOGITS["cuda"])
     if tokens * vocabulary <= budget:
         return vocabulary
     return min(vocabulary, max(1, budget // tokens // 128) * 128)
 
 
-def _head(scratch: Tensor, columns: int) -> Tensor:
-    """The start of `scratch` [T, C] as a contiguous [T, columns]."""
+def _scratch_view(scratch: Tensor, columns: int) -> Tensor:
+    """Views the start of `scratch` [T, C] as a contiguous [T, columns]."""
     return scratch.view(-1)[: len(scratch) * columns].view(len(scratch), columns)
 
 
@@ -98,21 +98,21 @@ class _LinearCrossEntropy(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, sink: Sink | None
     ) -> Tensor:
-        statistics, _ = _passes(hidden)
+        statistics, _ = _slice_functions(hidden)
         tokens, wide = len(hidden), wide_dtype(hidden)
         width = slice_width(tokens, len(weight), hidden.device.type)
         starts = range(0, len(weight), width)
         scratch = hidden.new_empty(tokens, width)
         log_sums = hidden.new_empty(len(starts), tokens, dtype=wide)
-        picked = hidden.new_full((tokens,), torch.nan, dtype=wide)
+        target_logits = hidden.new_full((tokens,), torch.nan, dtype=wide)
         # Slice 0 comes last and stays in `scratch`, which saves backward one matmul.
         for start in reversed(starts):
             rows = weight[start : start + width]
-            logits = torch.mm(hidden, rows.T, out=_head(scratch, len(rows)))
-            statistics(logits, start, targets, log_sums[start // width], picked)
+            logits = torch.mm(hidden, rows.T, out=_scratch_view(scratch, len(rows)))
+            statistics(logits, start, targets, log_sums[start // width], target_logits)
         log_sum = log_sums.logsumexp(0) if len(starts) > 1 else log_sums[0]
-        loss = (log_sum - picked).masked_fill_(targets == IGNORE_INDEX, 0)
-        # A target that no slice held has left its NaN in the loss; this passes it to backward.
+        loss = (log_sum - target_logits).masked_fill_(targets == IGNORE_INDEX, 0)
+        # A target outside the vocabulary made its loss NaN. `0 * loss` passes that to backward.
         ctx.save_for_backward(hidden, weight, targets, log_sum + 0 * loss, scratch)
         ctx.sink = sink
         return loss
@@ -121,18 +121,18 @@ class _LinearCrossEntropy(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
         hidden, weight, targets, log_sum, first_logits = ctx.saved_tensors
-        _, gradient = _passes(hidden)
+        _, gradient = _slice_functions(hidden)
         grad = grad.masked_fill(targets == IGNORE_INDEX, 0).contiguous()
         grad_hidden = grad_weight = None
         if ctx.needs_input_grad[1]:
-            grad_weight = claim(ctx.sink)
+            grad_weight = sink_buffer(ctx.sink)
             if grad_weight is None:
                 grad_weight = weight.new_empty(weight.shape)
         # The saved logits are not overwritten: a retained graph reads them again.
         scratch, width = torch.empty_like(first_logits), first_logits.shape[1]
         for start in range(0, len(weight), width):
             rows = weight[start : start + width]
-            grad_logits = _head(scratch, len(rows))
+            grad_logits = _scratch_view(scratch, len(rows))
             logits = torch.mm(hidden, rows.T, out=grad_logits) if start else first_logits
             gradient(grad_logits, logits, start, targets, log_sum, grad)
             if grad_weight is not None:
@@ -142,9 +142,6 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 grad_hidden = (
                     part.to(log_sum.dtype) if grad_hidden is None else grad_hidden.add_(part)
                 )
-        return (
-            None if grad_hidden is None else grad_hidden.to(hidden.dtype),
-            grad_weight,
-            None,
-            None,
-        )
+        if grad_hidden is not None:
+            grad_hidden = grad_hidden.to(hidden.dtype)
+        return grad_hidden, grad_weight, None, None

@@ -6,29 +6,29 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launcher import blocks, launch
+from .launcher import ceil_div, launch
 
 BLOCK = 2048
 
 
 @triton.jit(do_not_specialize=["start"], do_not_specialize_on_alignment=["log_sums"])
-def statistics_kernel(logits, targets, log_sums, picked, start, width, BLOCK: tl.constexpr):
+def statistics_kernel(logits, targets, log_sums, target_logits, start, width, BLOCK: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     logits += row * width
-    # The sum of exp(logit - peak) so far. The peak starts finite, since -inf - -inf is NaN.
-    peak, total = tl.full([], -3e38, tl.float32), tl.zeros([], tl.float32)
+    # `total` is the running sum of exp(logit - row_max). The max starts finite: inf - inf is NaN.
+    row_max, total = tl.full([], -3e38, tl.float32), tl.zeros([], tl.float32)
     first = 0
     while first < width:
         column = first + tl.arange(0, BLOCK)
         values = tl.load(logits + column, column < width, -float("inf")).to(tl.float32)
-        new_peak = tl.maximum(peak, tl.max(values))
-        total = total * tl.exp(peak - new_peak) + tl.sum(tl.exp(values - new_peak))
-        peak = new_peak
+        new_max = tl.maximum(row_max, tl.max(values))
+        total = total * tl.exp(row_max - new_max) + tl.sum(tl.exp(values - new_max))
+        row_max = new_max
         first += BLOCK
-    tl.store(log_sums + row, peak + tl.log(total))
+    tl.store(log_sums + row, row_max + tl.log(total))
     target = tl.load(targets + row) - start
     if (target >= 0) & (target < width):
-        tl.store(picked + row, tl.load(logits + target).to(tl.float32))
+        tl.store(target_logits + row, tl.load(logits + target).to(tl.float32))
 
 
 @triton.jit(do_not_specialize=["start"])
@@ -43,15 +43,16 @@ def gradient_kernel(out, logits, targets, log_sums, grads, start, width, BLOCK: 
 
 
 def slice_statistics(
-    logits: Tensor, start: int, targets: Tensor, log_sums: Tensor, picked: Tensor
+    logits: Tensor, start: int, targets: Tensor, log_sums: Tensor, target_logits: Tensor
 ) -> None:
     rows, width = logits.shape
-    launch(statistics_kernel, (rows,), logits, targets, log_sums, picked, start, width, BLOCK)
+    tensors = (logits, targets, log_sums, target_logits)
+    launch(statistics_kernel, (rows,), *tensors, start, width, BLOCK)
 
 
 def slice_gradient(
     out: Tensor, logits: Tensor, start: int, targets: Tensor, log_sums: Tensor, grad: Tensor
 ) -> None:
     rows, width = logits.shape
-    grid = (rows, blocks(width, BLOCK))  # Only the first axis may pass 65,535.
+    grid = (rows, ceil_div(width, BLOCK))  # Only the first axis may exceed 65,535.
     launch(gradient_kernel, grid, out, logits, targets, log_sums, grad, start, width, BLOCK)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
-# Not thread-local: backward passes run on autograd's threads.
+# This is not thread-local, because backward passes run on autograd's threads.
 _interpreting = False
 
 
@@ -28,7 +28,7 @@ def interpreted() -> Iterator[None]:
 
 
 def backend(device: torch.device) -> str:
-    """What runs on `device`: "triton" or "pytorch"."""
+    """Returns the back end for `device`: "triton" or "pytorch"."""
     on_triton = device.type == "cuda" or (_interpreting and device.type == "cpu")
     return "triton" if on_triton else "pytorch"
 
@@ -57,7 +57,7 @@ def wide_dtype(*tensors: Tensor) -> torch.dtype:
     return dtype
 
 
-def spans(flat: Tensor) -> list[slice]:
+def chunk_slices(flat: Tensor) -> list[slice]:
     """Cuts `flat` so that a reference's passes and temporaries stay in a CPU's cache."""
     size = 1 << 17 if flat.is_cpu else 1 << 26
     return [slice(start, start + size) for start in range(0, flat.numel(), size)]

@@ -1,9 +1,9 @@
-"""Passes over a rank's flat shard: the sum of the ranks' pieces, and the cast."""
+"""Two operations on a rank's flat shard: summing the ranks' gradient pieces, and casting."""
 
 import torch
 from torch import Tensor
 
-from .dispatch import require, spans, use_triton, wide_dtype
+from .dispatch import chunk_slices, require, use_triton, wide_dtype
 
 
 def sum_pieces(
@@ -12,7 +12,7 @@ def sum_pieces(
     """`out [S] = (out if accumulate else 0) + scale * pieces [N, S].sum(0)`.
 
     The sum runs in rank order, in fp32 or wider. The 0-d `sq_norm` receives the squared norm of
-    the new `out`, the same on every run.
+    the new `out`, computed deterministically.
     """
     require(
         pieces.dim() == 2
@@ -39,8 +39,8 @@ def sum_pieces_reference(
     wide = wide_dtype(out, pieces)
     in_place = out.dtype == wide and not accumulate
     squares = [out.new_zeros((), dtype=wide)]
-    for span in spans(out):
-        target, rows = out[span], list(pieces[:, span].unbind())
+    for chunk in chunk_slices(out):
+        target, rows = out[chunk], list(pieces[:, chunk].unbind())
         total = target if in_place else torch.empty_like(target, dtype=wide)
         if len(rows) > 1 and pieces.dtype == wide:
             torch.add(rows.pop(0), rows.pop(0), out=total)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launcher import blocks, launch
+from .launcher import ceil_div, launch
 
 SUM_BLOCK = 1024
 CAST_BLOCK = 2048
@@ -28,7 +28,7 @@ def sum_kernel(
     index = program * BLOCK + tl.arange(0, BLOCK)
     inside = index < size
     total = tl.zeros([BLOCK], tl.float32)
-    # Unrolled, so that a small shard of many ranks still has enough loads in flight.
+    # The loop is unrolled so that a small shard of many ranks still has enough loads in flight.
     for _ in tl.range(RANKS, loop_unroll_factor=8):
         total += tl.load(pieces + index, inside, 0.0).to(tl.float32)
         pieces += size
@@ -52,8 +52,8 @@ def sum_pieces(
     out: Tensor, pieces: Tensor, scale: float, accumulate: bool, sq_norm: Tensor | None
 ) -> None:
     ranks, size = pieces.shape
-    grid = (blocks(size, SUM_BLOCK),)
-    # One partial sum a program: atomics would add them in a different order on every run.
+    grid = (ceil_div(size, SUM_BLOCK),)
+    # Each program writes a partial sum, because atomics would add in another order on every run.
     squares = None if sq_norm is None else out.new_empty(grid, dtype=torch.float32)
     launch(sum_kernel, grid, out, pieces, squares, size, float(scale), ranks, accumulate, SUM_BLOCK)
     if squares is not None:
@@ -61,4 +61,4 @@ def sum_pieces(
 
 
 def cast(out: Tensor, source: Tensor) -> None:
-    launch(cast_kernel, (blocks(out.numel(), CAST_BLOCK),), out, source, out.numel(), CAST_BLOCK)
+    launch(cast_kernel, (ceil_div(out.numel(), CAST_BLOCK),), out, source, out.numel(), CAST_BLOCK)

@@ -1,9 +1,9 @@
-"""Starts a Triton kernel.
+"""Launches Triton kernels.
 
 Note [Kernel conventions]
 - A program's id is widened to 64 bits before any arithmetic, so offsets may pass 2^31.
 - No kernel assumes an alignment. Triton compiles a variant for the alignment that it finds in
-  the arguments, and pack tests the addresses in its table. An odd view is slower, never wrong.
+  the arguments, and `pack_kernel` tests its table's addresses. An unaligned view is only slower.
 - Values are widened to fp32 on load and rounded once, on store.
 - Loops with a run-time bound use `while`: Triton 3.6's interpreter cannot `range` over one.
 - A kernel's arguments have no annotations but `tl.constexpr`: Triton would take them as dtypes.
@@ -22,10 +22,9 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
         kernel[grid](*args, enable_fp_fusion=True, **options)  # Triton's default varies by release.
 
 
-def blocks(size: int, block: int) -> int:
+def ceil_div(size: int, block: int) -> int:
     return -(-size // block)
 
 
-def power_of_two(size: int) -> int:
-    """The least one that is not below `size`."""
+def next_power_of_two(size: int) -> int:
     return 1 << (size - 1).bit_length()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .dispatch import require, use_triton, wide_dtype
-from .sink import sink_of, widen
+from .sink import sink_of, upcast
 
 # The kernels hold a row in registers.
 MAX_WIDTH = 16384
@@ -43,5 +43,5 @@ def rms_norm_reference(
     total = x if residual is None else x + residual
     wide = total.to(wide_dtype(total))
     normed = wide * torch.rsqrt((wide * wide).mean(-1, keepdim=True) + eps)
-    out = (normed * widen(weight, torch.promote_types(wide.dtype, weight.dtype))).to(total.dtype)
+    out = (normed * upcast(weight, torch.promote_types(wide.dtype, weight.dtype))).to(total.dtype)
     return out if residual is None else (out, total)

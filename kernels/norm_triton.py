@@ -10,8 +10,8 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .launcher import launch, power_of_two
-from .sink import Sink, narrow_into
+from .launcher import launch, next_power_of_two
+from .sink import Sink, cast_into_sink
 
 
 @triton.jit
@@ -23,7 +23,7 @@ def norm_forward_kernel(
     index, inside = row * WIDTH + column, column < WIDTH
     x = tl.load(xs + index, inside, 0.0).to(tl.float32)
     if residuals is not None:
-        # Rounded before it is normalised, since backward sees only the rounded sum.
+        # Round the sum before normalising it, because backward sees only the rounded sum.
         total = x + tl.load(residuals + index, inside, 0.0).to(tl.float32)
         rounded = total.to(totals.dtype.element_ty)
         tl.store(totals + index, rounded, inside)
@@ -70,7 +70,7 @@ def norm_backward_kernel(
 
 
 def _tiling(width: int) -> dict[str, int]:
-    block = power_of_two(width)
+    block = next_power_of_two(width)
     return {"WIDTH": width, "BLOCK": block, "num_warps": min(16, max(1, block // 512))}
 
 
@@ -113,8 +113,8 @@ class RMSNorm(torch.autograd.Function):
             partial = rstd.new_empty(programs, width) if ctx.needs_input_grad[1] else None
             grads = (grad_out.contiguous(), None if grad_total is None else grad_total.contiguous())
             tensors = (grad_x, partial, *grads, total, rstd, weight.contiguous())
-            # Left to itself, the compiler for sm_100 stops short of this and spills.
+            # Without maxnreg, the compiler for sm_100 uses fewer registers and spills.
             launch(norm_backward_kernel, (programs,), *tensors, rows, maxnreg=128, **_tiling(width))
             if partial is not None:
-                grad_weight = narrow_into(ctx.sink, partial.sum(0), weight.dtype)
+                grad_weight = cast_into_sink(ctx.sink, partial.sum(0), weight.dtype)
         return grad_x, grad_weight, None, grad_x if ctx.needs_input_grad[3] else None, None

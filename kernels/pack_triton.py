@@ -1,4 +1,4 @@
-"""One launch for all of a unit's gradients. See Note [Kernel conventions]."""
+"""Packs all of a unit's gradients in one launch. See Note [Kernel conventions]."""
 
 # mypy: allow-untyped-defs
 
@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launcher import blocks, launch
+from .launcher import ceil_div, launch
 from .pack import Segment
 
 BLOCK = 4096
@@ -22,8 +22,8 @@ def _copy_block(
 ):
     index = start + tl.arange(0, BLOCK)
     if (address % 16 == 0) & (offset % 8 == 0) & (start + BLOCK <= numel):
-        # Rounding down changes nothing here. It makes values that are aligned whatever the
-        # compiler moves or merges, so the promise cannot leak into the other branch.
+        # Rounding down changes no value here. It makes new values that are aligned wherever the
+        # compiler moves or merges them, so the alignment hint cannot leak into the other branch.
         aligned = tl.multiple_of((address // 16 * 16).to(tl.pointer_type(DTYPE)), 16)
         tl.store(out + offset // 8 * 8 + index, tl.load(aligned + index).to(tl.float32) * scale)
     else:
@@ -65,7 +65,7 @@ def pack_gradients(out: Tensor, segments: Sequence[Segment], scale: float) -> No
         in_place = dtype == out.dtype and address == out.data_ptr() + offset * out.element_size()
         if not (in_place and scale == 1):
             rows.append((programs, offset, numel, address, _KINDS[dtype]))
-            programs += blocks(numel, BLOCK)
+            programs += ceil_div(numel, BLOCK)
     if rows:
         # A copy from pinned memory does not wait for the device, and torch's host allocator
         # does not reuse that memory until the copy has run.

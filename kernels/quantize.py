@@ -1,9 +1,9 @@
-"""8-bit codes with one scale for each block of 64 weights, for gathers on slow links."""
+"""8-bit codes with one scale for each block of 64 weights, for all-gathers on slow links."""
 
 import torch
 from torch import Tensor
 
-from .dispatch import require, spans, use_triton
+from .dispatch import chunk_slices, require, use_triton
 
 QUANT_BLOCK = 64
 
@@ -24,13 +24,13 @@ def quantize_blocks(codes: Tensor, scales: Tensor, source: Tensor) -> None:
 
 @torch.no_grad()
 def quantize_blocks_reference(codes: Tensor, scales: Tensor, source: Tensor) -> None:
-    for span in spans(source):
-        blocks = source[span].view(-1, QUANT_BLOCK).float()
+    for chunk in chunk_slices(source):
+        blocks = source[chunk].view(-1, QUANT_BLOCK).float()
         scale = blocks.abs().amax(1, keepdim=True).mul_(1 / 127)
         scale.nan_to_num_(torch.inf, torch.inf)
-        scales[span.start // QUANT_BLOCK : span.stop // QUANT_BLOCK] = scale.view(-1)
+        scales[chunk.start // QUANT_BLOCK : chunk.stop // QUANT_BLOCK] = scale.view(-1)
         steps = (blocks / scale).nan_to_num_(0.0).clamp_(-127, 127)  # A block of zeros is 0 / 0.
-        codes[span] = steps.round_().view(-1)
+        codes[chunk] = steps.round_().view(-1)
 
 
 def dequantize_blocks(out: Tensor, codes: Tensor, scales: Tensor) -> None:
@@ -47,9 +47,9 @@ def dequantize_blocks(out: Tensor, codes: Tensor, scales: Tensor) -> None:
 @torch.no_grad()
 def dequantize_blocks_reference(out: Tensor, codes: Tensor, scales: Tensor) -> None:
     for row, row_codes, row_scales in zip(out, codes, scales, strict=True):
-        for span in spans(row):
-            scale = row_scales[span.start // QUANT_BLOCK : span.stop // QUANT_BLOCK, None]
-            row[span] = row_codes[span].view(-1, QUANT_BLOCK).float().mul_(scale).view(-1)
+        for chunk in chunk_slices(row):
+            scale = row_scales[chunk.start // QUANT_BLOCK : chunk.stop // QUANT_BLOCK, None]
+            row[chunk] = row_codes[chunk].view(-1, QUANT_BLOCK).float().mul_(scale).view(-1)
 
 
 def _check(values: Tensor, codes: Tensor, scales: Tensor) -> None:

@@ -6,10 +6,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launcher import blocks, launch
+from .launcher import ceil_div, launch
 from .quantize import QUANT_BLOCK
 
-# Blocks of weights that one program takes.
+# The number of quantization blocks that one program handles.
 TILE = 32
 
 
@@ -51,11 +51,12 @@ def dequantize_kernel(
 
 def quantize_blocks(codes: Tensor, scales: Tensor, source: Tensor) -> None:
     count = scales.numel()
-    launch(quantize_kernel, (blocks(count, TILE),), codes, scales, source, count, TILE, QUANT_BLOCK)
+    grid = (ceil_div(count, TILE),)
+    launch(quantize_kernel, grid, codes, scales, source, count, TILE, QUANT_BLOCK)
 
 
 def dequantize_blocks(out: Tensor, codes: Tensor, scales: Tensor) -> None:
     rows, count = scales.shape
     strides = (out.stride(0), codes.stride(0), scales.stride(0))
-    grid = (blocks(count, TILE), rows)
+    grid = (ceil_div(count, TILE), rows)
     launch(dequantize_kernel, grid, out, codes, scales, count, *strides, TILE, QUANT_BLOCK)

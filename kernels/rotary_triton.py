@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launcher import launch, power_of_two
+from .launcher import launch, next_power_of_two
 
 
 @triton.jit
@@ -73,7 +73,7 @@ class Rope(torch.autograd.Function):
         cos, sin = cos.contiguous(), sin.contiguous()
         q_out, k_out = q.new_empty(q.shape), k.new_empty(k.shape)
         tokens, half = cos.shape
-        block = power_of_two(half)
+        block = next_power_of_two(half)
         launch(
             rope_kernel,
             (tokens,),
@@ -90,5 +90,5 @@ class Rope(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_q: Tensor, grad_k: Tensor) -> tuple[Tensor | None, ...]:
-        # A rotation's transpose is the rotation back.
+        # The transpose of a rotation is the rotation by the opposite angle.
         return *Rope.apply(grad_q, grad_k, *ctx.saved_tensors, -ctx.direction), None, None, None

@@ -1,7 +1,7 @@
-"""Layers whose weight gradient is written straight to where it is reduced.
+"""Layers whose weight gradient is written straight into the engine's reduce buffer.
 
 Note [Gradient sink]
-The engine sets `weight.grad_sink`, a callable, on each gathered weight. An operation reads the
+The engine sets `weight.grad_sink`, a callable, on each unsharded weight. An operation reads the
 attribute in forward and calls it in backward. If it returns a tensor (the weight's shape and
 dtype, contiguous, holding garbage), the operation writes the whole gradient there and returns
 that very tensor. If it returns None, the operation allocates as usual.
@@ -18,27 +18,27 @@ Sink = Callable[[], Tensor | None]
 
 
 def sink_of(weight: Tensor) -> Sink | None:
-    """The weight's sink, where this call can use one."""
+    """Returns the weight's sink, or None if it has none or this call cannot use one."""
     if torch.compiler.is_compiling() or not (weight.requires_grad and torch.is_grad_enabled()):
         return None
     return getattr(weight, "grad_sink", None)
 
 
-def claim(sink: Sink | None) -> Tensor | None:
-    """The sink's memory, unless this backward pass is itself being differentiated."""
+def sink_buffer(sink: Sink | None) -> Tensor | None:
+    """Asks the sink for its buffer, unless this backward pass is itself being differentiated."""
     return None if sink is None or torch.is_grad_enabled() else sink()
 
 
-def narrow_into(sink: Sink | None, grad: Tensor, dtype: torch.dtype) -> Tensor:
+def cast_into_sink(sink: Sink | None, grad: Tensor, dtype: torch.dtype) -> Tensor:
     """Casts a gradient that was summed in a wider dtype, into the sink if there is one."""
-    out = claim(sink)
+    out = sink_buffer(sink)
     return grad.to(dtype) if out is None else out.copy_(grad)
 
 
-def widen(weight: Tensor, dtype: torch.dtype) -> Tensor:
+def upcast(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """`weight.to(dtype)`. See Note [Gradient sink]."""
     sink = sink_of(weight)
-    return weight.to(dtype) if sink is None else _Widen.apply(weight, dtype, sink)
+    return weight.to(dtype) if sink is None else _Upcast.apply(weight, dtype, sink)
 
 
 def autocasting(tensor: Tensor) -> bool:
@@ -50,8 +50,8 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     sink = sink_of(weight)
     if sink is None or autocasting(x):
         return F.linear(x, weight)
-    # A recomputation stops as soon as its last tensor is saved, and a Function saves only after
-    # its forward. So the product comes afterwards, and a block's last one is never repeated.
+    # Activation checkpointing stops recomputing once its last tensor is saved, and a Function saves
+    # only after its forward. With the matmul outside it, a block's last matmul is not repeated.
     out = _Linear.apply(x, weight, sink)
     with torch.no_grad():
         out.data = F.linear(x, weight)
@@ -66,7 +66,7 @@ def embedding(tokens: Tensor, weight: Tensor) -> Tensor:
     return _Embedding.apply(tokens, weight, sink)
 
 
-class _Widen(torch.autograd.Function):
+class _Upcast(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, dtype: torch.dtype, sink: Sink) -> Tensor:
         ctx.sink, ctx.dtype = sink, weight.dtype
@@ -74,13 +74,13 @@ class _Widen(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return narrow_into(ctx.sink, grad, ctx.dtype), None, None
+        return cast_into_sink(ctx.sink, grad, ctx.dtype), None, None
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, sink: Sink) -> Tensor:
-        """Returns one element in the shape of the product."""
+        """Returns a one-element placeholder of the output's shape, whose data `linear` replaces."""
         ctx.save_for_backward(x, weight)
         ctx.sink = sink
         return x.new_empty_strided((*x.shape[:-1], weight.shape[0]), (0,) * x.dim())
@@ -91,7 +91,7 @@ class _Linear(torch.autograd.Function):
         grad_x = grad @ weight if ctx.needs_input_grad[0] else None
         if x.dim() != 2:
             grad, x = grad.reshape(-1, weight.shape[0]), x.reshape(-1, weight.shape[1])
-        out = claim(ctx.sink)
+        out = sink_buffer(ctx.sink)
         return grad_x, grad.T @ x if out is None else torch.mm(grad.T, x, out=out), None
 
 
@@ -107,12 +107,12 @@ class _Embedding(torch.autograd.Function):
         tokens = ctx.saved_tensors[0].reshape(-1).long().contiguous()
         grad = grad.reshape(tokens.numel(), grad.shape[-1])
         sum_rows = torch.ops.aten.embedding_dense_backward
-        out = claim(ctx.sink)
+        out = sink_buffer(ctx.sink)
         if out is None:
             return None, sum_rows(grad, tokens, ctx.rows, -1, False), None
         # index_add_ would round a frequent token's sum to 16 bits after every term, in no fixed
-        # order. So torch's own backward sums into a table of one row per token, where equal
-        # tokens share a slot, and they then all write the same row.
+        # order. Instead, torch's own backward sums into a small table in which equal tokens share a
+        # slot. Equal tokens then write the same values, so the order of the copies does not matter.
         slots = torch.searchsorted(tokens.sort().values, tokens)
         sums = sum_rows(grad, slots, tokens.numel(), -1, False)
         return None, out.zero_().index_copy_(0, tokens, sums.index_select(0, slots)), None

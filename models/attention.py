@@ -1,4 +1,4 @@
-"""Causal attention within each document of a packed row, on the best back end at hand."""
+"""Causal attention within each document of a packed row, on the best available back end."""
 
 import functools
 import importlib
@@ -19,15 +19,15 @@ from yafsdp.models.errors import ModelError
 ATTENTION_BACKENDS = ("auto", "flash", "torch", "sdpa")
 
 logger = logging.getLogger(__name__)
-# By major compute capability. torch.compile would trace through a functools.cache into the import.
+# Keyed by major compute capability. torch.compile would trace past functools.cache into the import.
 _flash_functions: dict[int, Callable[..., Any] | None] = {}
 
 
 class Packing:
-    """Where the documents of one packed row lie, and that row's rotary tables.
+    """The document boundaries of one packed row, and that row's rotary tables.
 
-    Not a tuple or a dataclass on purpose: sharding engines cast the floating tensors that they
-    find in a unit's inputs, and the tables must stay fp32.
+    This is deliberately not a tuple or a dataclass. Sharding engines cast the floating-point
+    tensors that they find in a unit's inputs, and the tables must stay fp32.
     """
 
     cos: Tensor  # fp32 [T, head_dim / 2]; set by our LLaMA only
@@ -38,11 +38,11 @@ class Packing:
         self.max_seqlen = max_seqlen
         self.backend = backend
         self.documents = len(cu_seqlens) - 1
-        self.even = self.documents * max_seqlen == tokens
+        self.equal_lengths = self.documents * max_seqlen == tokens
 
     @functools.cached_property
     def lengths(self) -> list[int]:
-        """Each document's length. On a GPU this waits for the device; flash kernels never ask."""
+        """Each document's length. This syncs with the GPU, so the flash paths do not use it."""
         return [end - start for start, end in itertools.pairwise(self.cu_seqlens.tolist())]
 
 
@@ -58,7 +58,7 @@ def check_backend(requested: str) -> None:
 
 @functools.cache
 def resolve_backend(requested: str, device: torch.device, dtype: torch.dtype, head_dim: int) -> str:
-    """The back end that `requested` means for such tensors: flash, torch or sdpa."""
+    """Resolves `requested` to flash, torch or sdpa for this device, dtype and head size."""
     if requested == "sdpa":
         return requested
     major = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
@@ -77,21 +77,22 @@ def resolve_backend(requested: str, device: torch.device, dtype: torch.dtype, he
 
 
 def _installed(package: str) -> bool:
-    """For a top-level name only: the search for a submodule would run its package's code."""
+    """Takes only a top-level name, because looking for a submodule would import its package."""
     return importlib.util.find_spec(package) is not None
 
 
 def _flash_function(major: int, required: bool) -> Callable[..., Any] | None:
-    """flash-attn's varlen kernel for this compute capability. Warns once of what does not load."""
+    """Returns flash-attn's varlen kernel for this compute capability; warns once of load errors."""
     if major in _flash_functions and (_flash_functions[major] is not None or not required):
         return _flash_functions[major]
-    function, faults = _import_flash(major)
-    broken = f"{'; '.join(faults)}. Install a flash-attn built for torch {torch.__version__}"
+    function, load_errors = _import_flash(major)
+    broken = f"{'; '.join(load_errors)}. Install a flash-attn built for torch {torch.__version__}"
     if function is None and required:
-        if faults:
+        if load_errors:
             raise ModelError(f"attention 'flash': {broken}, or use 'auto'")
         raise ModelError("the installed flash-attn does not support this GPU; use 'auto'")
-    if faults and os.environ.get("LOCAL_RANK", "0") == "0":  # a node's ranks share their packages
+    # A node's ranks share their packages, so one of them warns.
+    if load_errors and os.environ.get("LOCAL_RANK", "0") == "0":
         instead = "torch's own kernel" if function is None else function.__module__
         logger.warning("%s. Until then attention uses %s", broken, instead)
     _flash_functions[major] = function
@@ -99,19 +100,19 @@ def _flash_function(major: int, required: bool) -> Callable[..., Any] | None:
 
 
 def _import_flash(major: int) -> tuple[Callable[..., Any] | None, list[str]]:
-    """The kernel of the best generation that loads, and why the better ones did not."""
+    """Returns the kernel of the best version that loads, and the errors of the better ones."""
     v2, v3, v4 = "flash_attn.flash_attn_interface", "flash_attn_interface", "flash_attn.cute"
-    faults: dict[str, str] = {}  # by cause, since versions 2 and 4 share a package and its faults
+    load_errors: dict[str, str] = {}  # Keyed by cause, as versions 2 and 4 share a package.
     for module in {9: (v3, v2, v4), 10: (v2, v4)}.get(major, (v2,)):
         if not _installed(module.partition(".")[0]):
             continue
         try:
-            return importlib.import_module(module).flash_attn_varlen_func, [*faults.values()]
+            return importlib.import_module(module).flash_attn_varlen_func, [*load_errors.values()]
         except Exception as error:  # a build for another torch can fail in any way
             if not (isinstance(error, ModuleNotFoundError) and error.name == module):
                 cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
-                faults.setdefault(cause, f"{module} does not load ({cause})")
-    return None, [*faults.values()]
+                load_errors.setdefault(cause, f"{module} does not load ({cause})")
+    return None, [*load_errors.values()]
 
 
 def attend(
@@ -125,7 +126,7 @@ def attend(
     softcap: float | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
-    """[T, heads, D] from q [T, heads, D] and k, v [T, kv_heads, D].
+    """Computes attention [T, heads, D] from q [T, heads, D] and k, v [T, kv_heads, D].
 
     A token sees the last `window` tokens of its document, itself included.
     """
@@ -136,15 +137,17 @@ def attend(
         return _flash_attn(q, k, v, packing, scale, window, softcap)
     if backend == "torch" and not dropout and not softcap:
         return _torch_varlen(q, k, v, packing, scale, window)
-    dense = functools.partial(_dense, scale=scale, window=window, softcap=softcap, dropout=dropout)
-    if packing.even:
+    dense = functools.partial(
+        _dense_attention, scale=scale, window=window, softcap=softcap, dropout=dropout
+    )
+    if packing.equal_lengths:
         return dense(*(x.unflatten(0, (packing.documents, -1)) for x in (q, k, v))).flatten(0, 1)
-    # One split, not a slice per document: each slice's backward would fill a whole row.
+    # Split once: if each document were sliced out, each slice's backward would fill a whole row.
     documents = zip(*(x.unsqueeze(0).split(packing.lengths, 1) for x in (q, k, v)), strict=True)
     return torch.cat([dense(*document) for document in documents], 1).squeeze(0)
 
 
-def _dense(
+def _dense_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -154,7 +157,7 @@ def _dense(
     softcap: float | None,
     dropout: float,
 ) -> Tensor:
-    """Attention over whole documents of one length: [B, L, heads, D] in and out."""
+    """Computes attention over a batch of equally long documents: [B, L, heads, D] in and out."""
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     length, group = q.shape[2], q.shape[1] // k.shape[1]
     visible = None

@@ -14,7 +14,7 @@ from yafsdp.models.lora import LoraConfig, LoraLinear
 
 
 def seed_for(seed: int, name: str) -> int:
-    """A seed for one named thing, so that its values do not depend on what else is drawn."""
+    """Derives a seed for one named tensor, so that its values do not depend on other draws."""
     return int.from_bytes(hashlib.sha256(f"{seed} {name}".encode()).digest()[:7])
 
 
@@ -39,10 +39,10 @@ class CausalLM(nn.Module, abc.ABC):
         *,
         last_only: bool = False,
     ) -> Tensor:
-        """Logits [T, V] of `tokens` [T], which hold D documents bounded by `cu_seqlens` [D + 1].
+        """Returns logits [T, V] for `tokens` [T], D documents bounded by `cu_seqlens` [D + 1].
 
-        With `targets` [T] (already shifted; -100 for none), the fp32 negative log-likelihood of
-        each token instead. With `last_only`, the logits [D, V] of each document's last token.
+        With `targets` [T] (already shifted; -100 for none), returns each token's fp32 negative
+        log-likelihood. With `last_only`, returns the logits [D, V] of each document's last token.
         """
 
     @abc.abstractmethod
@@ -63,11 +63,11 @@ class CausalLM(nn.Module, abc.ABC):
 
     @abc.abstractmethod
     def initial_weights(self, seed: int, device: torch.device) -> Iterator[tuple[str, Tensor]]:
-        """Fresh whole values, a few at a time, under the names of `hf_parameters`."""
+        """Yields unsharded initial values, a few at a time, under the names of `hf_parameters`."""
 
     @abc.abstractmethod
     def _hf_name(self, name: str) -> str:
-        """What transformers calls the tensor or module that has this name here."""
+        """Translates our name for a tensor or module to transformers' name."""
 
     def units_unread_in_backward(self) -> list[nn.Module]:
         """The units whose backward does not read their weights."""
@@ -77,17 +77,17 @@ class CausalLM(nn.Module, abc.ABC):
         """Fills the buffers that `to_empty` left as garbage. Call it before importing weights."""
 
     def convert_stored(self, stored: Mapping[str, Any]) -> dict[str, Any]:
-        """A checkpoint's tensors under the names and shapes of `hf_parameters`.
+        """Returns a checkpoint's tensors under the names and shapes of `hf_parameters`.
 
-        Values have `dtype`, `shape` and `read(rows=None)`. Some families store what the model
-        holds in one tensor as many, such as one per expert.
+        Values have `dtype`, `shape` and `read(rows=None)`. Some families store one of the model's
+        tensors as many, such as one per expert.
         """
         return dict(stored)
 
     def pop_auxiliary_loss(self) -> Tensor | None:
-        """What the last call with targets adds to the mean loss, such as an MoE's router loss.
+        """Returns and clears the last forward's extra loss term, such as an MoE's router loss.
 
-        A 0-d mean over that row, already weighted by its coefficient; None for most models.
+        It is a 0-d mean over that row, already weighted by its coefficient, or None in most models.
         """
         return None
 
@@ -96,7 +96,7 @@ class CausalLM(nn.Module, abc.ABC):
         return resolve_backend(self._attention, device, dtype, self._head_dim)
 
     def to_empty(self, *, device: Any, recurse: bool = True) -> Self:
-        """As `nn.Module.to_empty`, which alone would untie tied weights."""
+        """Calls `nn.Module.to_empty`, and restores the weight ties that it breaks."""
         first: dict[Tensor, str] = {}
         owners = {
             name: first.setdefault(parameter, name)
@@ -131,7 +131,7 @@ class CausalLM(nn.Module, abc.ABC):
 
     @contextlib.contextmanager
     def adapters_disabled(self) -> Iterator[None]:
-        """Computes the base model. A backward that recomputes must run inside the block too."""
+        """Turns LoRA off. With activation checkpointing, backward must run in this context too."""
         before = {layer: layer.enabled for _, layer in self._adapters()}
         for layer in before:
             layer.enabled = False
@@ -142,7 +142,7 @@ class CausalLM(nn.Module, abc.ABC):
                 layer.enabled = enabled
 
     def initial_adapters(self, seed: int) -> Iterator[tuple[str, Tensor]]:
-        """Fresh values for `adapter_parameters`: A as nn.Linear draws it, B zero."""
+        """Yields values for `adapter_parameters`. A is drawn as in nn.Linear, and B is zero."""
         for name, parameter in self.adapter_parameters().items():
             value = torch.zeros(parameter.shape, device="cpu")
             if name.endswith("lora_A.weight"):
@@ -156,7 +156,7 @@ class CausalLM(nn.Module, abc.ABC):
         _fill(self.adapter_parameters(), self.initial_adapters(seed))
 
     def init_weights(self, seed: int) -> None:
-        """Fills every parameter and buffer, after `to_empty`; the same on any number of ranks."""
+        """Fills all parameters and buffers after `to_empty`, identically on any number of ranks."""
         self.init_buffers()
         _fill(self.hf_parameters(), self.initial_weights(seed, next(self.parameters()).device))
         self.init_adapters(seed)

@@ -1,4 +1,4 @@
-"""From a model's description to its modules on the meta device."""
+"""Builds a model's modules on the meta device from its description."""
 
 import dataclasses
 
@@ -25,7 +25,7 @@ def build(
     frozen: bool = False,
     dropout: bool = True,
 ) -> CausalLM:
-    """The model on the meta device, in fp32: shard it, call `to_empty`, then fill it.
+    """Builds the model in fp32 on the meta device. Shard it, call `to_empty`, then fill it.
 
     The base weights are frozen under `lora` or `frozen`, and then have `frozen_dtype` if it is
     given. The first `recompute_layers` blocks recompute their activations; a larger number means

@@ -15,7 +15,7 @@ from yafsdp.models.errors import ModelError
 
 @dataclass(frozen=True)
 class LoraConfig:
-    """`targets` are linear layers by the end of their name; none means all but the output head."""
+    """`targets` are suffixes of linear layers' names. If empty, all but the output head match."""
 
     rank: int = 16
     alpha: float = 32.0
@@ -35,7 +35,7 @@ class LoraConfig:
             raise ModelError(f"LoRA's dropout must be at least 0 and below 1, not {self.dropout}")
 
     def peft_config(self, base_name: str | None) -> dict[str, Any]:
-        """The contents of adapter_config.json. Ask `model.lora`, whose targets are spelled out."""
+        """The contents of adapter_config.json. Call it on `model.lora`, which lists all targets."""
         return {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
@@ -81,7 +81,7 @@ class LoraLinear(nn.Module):
             return out
         if self.dropout and self.training:
             x = F.dropout(x, self.dropout)
-        # The casts do nothing under an engine; alone, fp32 adapters may sit on a bf16 base.
+        # Under the engine the casts do nothing. Without it, adapters may be fp32 on a bf16 base.
         low = self._linear(x, self.lora_A.to(x.dtype))
         return out + self._linear(low * self.scale, self.lora_B.to(x.dtype))
 

@@ -1,4 +1,4 @@
-"""Named shapes that start from fresh weights."""
+"""Named model shapes, which are trained from random weights."""
 
 import difflib
 from typing import Any

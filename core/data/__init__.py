@@ -1,6 +1,6 @@
 """Reading, tokenizing, packing and ordering of training data.
 
-Importing this loads numpy only; torch, transformers and datasets come when they are needed.
+Importing this package loads only numpy. torch, transformers and datasets are imported on use.
 """
 
 from yafsdp.data.cache import prepare

@@ -14,17 +14,17 @@ from yafsdp.data.errors import DataError
 from yafsdp.data.examples import Conversation
 from yafsdp.data.tokenizer import PLACEHOLDER, Tokenizer
 
-Span = tuple[int, int]  # characters; the end is exclusive
+Span = tuple[int, int]  # character offsets; the end is exclusive
 
 
-class Transcript:
-    """A conversation as the text that the model reads."""
+class RenderedChat:
+    """A conversation, rendered as the text that the model reads."""
 
     def __init__(self, conversation: Conversation, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._plain = conversation.plain and not tokenizer.has_chat_template
         self._end = tokenizer.eos if self._plain else tokenizer.end_of_turn
-        # An answer that was saved with its end token would get a second one.
+        # Strip an end token that was saved with an answer, because another one will be added.
         messages = [
             {**m, "content": m["content"].removesuffix(tokenizer.eos).removesuffix(self._end or "")}
             if m["role"] == "assistant"
@@ -42,18 +42,18 @@ class Transcript:
                     "set data.chat_template to one that writes them"
                 )
             self._rendered = self._render(messages)
-        # With a template that closes no answer, the model would never learn to stop.
+        # If the template writes no end token, add EOS, or the model would never learn to stop.
         self._adds_eos = self._end is None and messages[-1]["role"] == "assistant"
         self._adds_eos &= not self._rendered.rstrip().endswith(tokenizer.eos)
         self.text = self._rendered + tokenizer.eos * self._adds_eos
 
     def start_ids(self, ids: list[int]) -> list[int]:
-        """What goes before the text's `ids`. A template writes its own BOS."""
+        """Returns the BOS to put before `ids`, if any. A chat template writes its own BOS."""
         start = self._tokenizer.start_ids
         return start if self._plain and ids[: len(start)] != start else []
 
     def targets(self, offsets: list[Span]) -> np.ndarray:
-        """For each token, whether it is part of an answer or of its end."""
+        """Returns a mask of the tokens that belong to an answer, including its end token."""
         starts, ends = np.array(offsets).T
         mask = np.zeros(len(offsets), bool)
         for index in self._conversation.answers:
@@ -69,11 +69,11 @@ class Transcript:
         if self._plain:
             return len(messages[0]["content"]), len(whole)
         last = index == len(messages) - 1
-        start, end = self._by_prefixes(index, last) or self._by_placeholder(index)
+        start, end = self._span_by_prefix(index, last) or self._span_by_placeholder(index)
         return start, len(self.text) if last and self._end is None else end
 
-    def _by_prefixes(self, index: int, last: bool) -> Span | None:
-        """What follows the generation prompt, if later turns leave this one's text alone."""
+    def _span_by_prefix(self, index: int, last: bool) -> Span | None:
+        """Finds the text after the generation prompt, or None if the template rewrites turns."""
         if index == 0:
             return None
         messages, whole = self._conversation.messages, self._rendered
@@ -81,13 +81,13 @@ class Transcript:
         answered = whole if last else self._render(messages[: index + 1])
         if not (whole.startswith(answered) and answered.startswith(prompt)):
             return None
-        # What follows the end token, such as a newline, is never generated.
+        # Text after the end token, such as a newline, is never generated, so it is no target.
         if self._end and (at := answered.rfind(self._end, len(prompt))) >= 0:
             return len(prompt), at + len(self._end)
         return len(prompt), len(answered)
 
-    def _by_placeholder(self, index: int) -> Span:
-        """For templates that rewrite earlier turns: what changes if this answer is replaced."""
+    def _span_by_placeholder(self, index: int) -> Span:
+        """Finds an answer by replacing it, which works when a template rewrites earlier turns."""
         messages, whole = list(self._conversation.messages), self._rendered
         messages[index] = {"role": "assistant", "content": PLACEHOLDER}
         before, found, after = self._render(messages).partition(PLACEHOLDER)

@@ -1,4 +1,4 @@
-"""Which of its layout's sets of columns a row has, under the user's column names."""
+"""Matches a row's columns, under the user's names, to one of its layout's sets of columns."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -21,20 +21,20 @@ class Columns:
                 )
         self._layout = layout
         self.renames = {name: renames[name] for name in ours if name in renames}
-        # A column that was given another meaning no longer has its own.
+        # A file's column that a rename points to is no longer matched under its own name.
         self._theirs = {n: n for n in ours if n not in self.renames.values()} | self.renames
         # Data sets often carry several sets of columns at once, and the user means the one that
         # was renamed. The sets of a layout with sides differ only in whether there is a prompt.
         named = [names for names in layout.columns if self.renames.keys() & names]
         self._sets = named if named and not layout.sides else list(layout.columns)
-        self._last: tuple[tuple[str, ...], dict[str, str]] = ((), {})
+        self._last_match: tuple[tuple[str, ...], dict[str, str]] = ((), {})
 
     def is_header(self, cells: list[str]) -> bool:
         found = self._match(cells)
         return any(all(name in found for name in names) for names in self._sets)
 
     def select(self, row: Row) -> dict[str, Any]:
-        """The row's values under our names: one set of columns, and any optional columns."""
+        """Returns one set of the row's columns and the optional ones, under our names."""
         if row.values is None:
             raise DataError(
                 f"{row.place} is read as plain text, which has no columns; {self._layout.name} "
@@ -51,7 +51,7 @@ class Columns:
         present = [names for names in self._sets if all(name in values for name in names)]
         if not present:
             raise self.missing(row)
-        # In a table that mixes several sets, the cells of the others are null.
+        # In a table that mixes several sets of columns, a row's unused sets are null.
         names = next((x for x in present if all(values[n] is not None for n in x)), present[0])
         return {name: values.get(name) for name in (*names, *self._layout.optional_columns)}
 
@@ -64,16 +64,16 @@ class Columns:
         )
 
     def _match(self, names: Iterable[str]) -> dict[str, str]:
-        """The file's column for each of our names that it has."""
+        """Maps each of our names to the file's column for it, if the file has one."""
         keys = tuple(names)
-        if keys != self._last[0]:
+        if keys != self._last_match[0]:
             loose = {key.strip().lower(): key for key in reversed(keys)}
             matches = {
                 ours: theirs if theirs in keys else loose.get(theirs.strip().lower())
                 for ours, theirs in self._theirs.items()
             }
-            self._last = keys, {ours: key for ours, key in matches.items() if key is not None}
-        return self._last[1]
+            self._last_match = keys, {ours: key for ours, key in matches.items() if key is not None}
+        return self._last_match[1]
 
 
 def _listed(names: Iterable[str]) -> str:

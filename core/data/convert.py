@@ -1,4 +1,4 @@
-"""Text to token files that the user keeps."""
+"""Tokenizes text into token files that the user keeps, for `yafsdp prepare --out`."""
 
 import json
 import os

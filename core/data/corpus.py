@@ -15,7 +15,7 @@ from yafsdp.data.token_files import TokenFile, map_array
 from yafsdp.data.tokenizer import digest_of
 
 IGNORE = -100
-_OPEN_FILES = 128  # pairs; each map holds a descriptor, and the usual limit is 1,024
+_OPEN_FILES = 128  # .bin/.idx pairs. Each mmap holds a descriptor; the usual limit is 1,024.
 
 Part = dict[str, Any]  # `prefix`, and the fields of encode.Contents
 SampleId = tuple[int, int]  # the source, and the sample's number in it
@@ -35,8 +35,8 @@ def past_vocabulary(place: str, token: int, vocab_size: int) -> DataError:
     )
 
 
-class _Windows:
-    """Pre-training: the parts end to end, cut every `seq_len` tokens. Every token has a target."""
+class _PackedSamples:
+    """Pre-training samples: the parts are concatenated and cut every `seq_len` tokens."""
 
     def __init__(
         self, parts: list[Part], manifest: Mapping[str, Any], open_file: Callable[[str], TokenFile]
@@ -44,7 +44,7 @@ class _Windows:
         self._parts, self._open = parts, open_file
         self._seq_len, self._vocab_size = manifest["seq_len"], manifest["vocab_size"]
         self._starts = [0, *itertools.accumulate(part["tokens"] for part in parts)]
-        self._inputs = max(self._starts[-1] - 1, 0)  # nothing follows the very last token
+        self._inputs = max(self._starts[-1] - 1, 0)  # The very last token has no target.
         whole, rest = divmod(self._inputs, self._seq_len)
         self.size = whole + bool(rest and manifest["held_out"])
 
@@ -61,7 +61,7 @@ class _Windows:
             piece = file.tokens[at : at + length + 1 - done]
             if len(file.tokens) != self._parts[part]["tokens"]:
                 raise DataError(f"{file.bin} was replaced while the run was reading it")
-            # The start checked only a sample of a large file, and on a GPU a bad id is a crash.
+            # Only part of a large file was checked at start-up, and a bad id crashes a GPU.
             for token in (int(piece.min()), int(piece.max())):
                 if not 0 <= token < self._vocab_size:
                     place = f"{file.bin}, token {at + piece.tolist().index(token):,}"
@@ -73,8 +73,8 @@ class _Windows:
         return [Document(tokens[a:b], tokens[a + 1 : b + 1]) for a, b in spans]
 
 
-class _Examples:
-    """Fine-tuning: a sample is a row, of one document or of a chosen and a rejected one."""
+class _RowSamples:
+    """Fine-tuning samples: each is a row, with one document or a chosen and a rejected one."""
 
     def __init__(self, parts: list[Part], manifest: Mapping[str, Any]) -> None:
         (part,) = parts
@@ -101,7 +101,7 @@ class _Examples:
 
 
 class Corpus:
-    """Made by `prepare`. Its `manifest` is JSON, from which another process opens it at once."""
+    """The result of `prepare`. Another process can reopen it from `manifest`, which is JSON."""
 
     def __init__(self, manifest: Mapping[str, Any]) -> None:
         self.manifest = manifest
@@ -110,9 +110,9 @@ class Corpus:
         self._key, self._sources = manifest["key"], manifest["sources"]
         open_file = functools.lru_cache(_OPEN_FILES)(TokenFile)
         self._samples = [
-            _Windows(source["parts"], manifest, open_file)
+            _PackedSamples(source["parts"], manifest, open_file)
             if self.layout.packed
-            else _Examples(source["parts"], manifest)
+            else _RowSamples(source["parts"], manifest)
             for source in self._sources
         ]
         self._shares = order.shares([source["weight"] for source in self._sources])
@@ -124,7 +124,7 @@ class Corpus:
         return Corpus, (self.manifest,)
 
     def __len__(self) -> int:
-        """The samples of one epoch; for a mix, of one epoch of each source."""
+        """The number of samples in one epoch of each source."""
         return sum(samples.size for samples in self._samples)
 
     @property
@@ -139,7 +139,7 @@ class Corpus:
         return [samples * weight / sum(weights) / own.size for weight, own in pairs]
 
     def order(self, seed: int, start: int, stop: int) -> list[SampleId]:
-        """The samples at these positions of a run, which goes on through any number of epochs."""
+        """Returns the samples at these positions of a run. Positions continue across epochs."""
         sources, counts = order.mixed(np.arange(start, stop, dtype=np.int64), self._shares)
         for source in set(sources.tolist()):
             own = sources == source
@@ -151,7 +151,7 @@ class Corpus:
             yield from zip(itertools.repeat(source), range(samples.size))
 
     def counts(self, sample: SampleId) -> tuple[int, int]:
-        """A sample's tokens and targets, without reading it."""
+        """Counts a sample's tokens and targets without reading it."""
         return self._samples[sample[0]].counts(sample[1])
 
     def read(self, sample: SampleId) -> list[Document]:
@@ -159,7 +159,7 @@ class Corpus:
 
     @property
     def stats(self) -> dict[str, int]:
-        """`rows` and `tokens` that are kept, and `dropped` rows."""
+        """The numbers of `rows` and `tokens` that were kept, and of `dropped` rows."""
         parts = [part for source in self._sources for part in source["parts"]]
         return {
             "rows": _total(parts, "rows"),
@@ -168,11 +168,11 @@ class Corpus:
         }
 
     def summary(self) -> list[str]:
-        """Lines for the user: what each source holds, and what was dropped from it."""
+        """Returns lines that tell the user what each source holds and what was dropped."""
         lines, weights = [], sum(source["weight"] for source in self._sources)
         for source, samples in zip(self._sources, self._samples, strict=True):
             parts, dropped = source["parts"], _dropped(source)
-            facts = [_amount(parts)]
+            facts = [_describe_size(parts)]
             if self.layout.packed:
                 facts.append(f"{samples.size:,} sequences of {self.manifest['seq_len']:,}")
             else:
@@ -203,7 +203,7 @@ class Corpus:
 
     @property
     def fingerprint(self) -> dict[str, Any]:
-        """All that decides the samples. Tokens count; paths, times and file formats do not."""
+        """Identifies the samples by their tokens, whatever the files' paths, times and formats."""
         return {
             "objective": self.objective,
             "data.seq_len": self.manifest["seq_len"],
@@ -211,7 +211,7 @@ class Corpus:
             "weights": self._shares,
             "sources": [
                 {
-                    "amount": _amount(source["parts"]),
+                    "amount": _describe_size(source["parts"]),
                     "digest": digest_of([part["digest"] for part in source["parts"]]),
                 }
                 for source in self._sources
@@ -219,15 +219,15 @@ class Corpus:
         }
 
     def changes(self, old: Mapping[str, Any]) -> list[str]:
-        """How this differs from the corpus whose fingerprint was `old`; [] if it does not."""
+        """Lists how this corpus differs from the one whose fingerprint was `old`."""
         new = self.fingerprint
-        # A change of one of these explains any change of the tokens.
+        # A new objective or tokenizer changes the tokens too, so it is reported alone.
         if old["objective"] != new["objective"]:
             return [f"objective was {old['objective']}, and is {new['objective']}"]
         if old["data.tokenizer"] != new["data.tokenizer"]:
             return ["the tokenizer (data.tokenizer) has another vocabulary"]
         changes = []
-        # In fine-tuning the limit matters only through the rows that it drops.
+        # In fine-tuning, seq_len matters only through the rows that it drops.
         matters = self.layout.packed or old["sources"] != new["sources"]
         if old["data.seq_len"] != new["data.seq_len"] and matters:
             changes.append(f"data.seq_len was {old['data.seq_len']}, and is {new['data.seq_len']}")
@@ -251,7 +251,7 @@ def _total(parts: list[Part], name: str) -> int:
     return sum(part[name] for part in parts)
 
 
-def _amount(parts: list[Part]) -> str:
+def _describe_size(parts: list[Part]) -> str:
     return f"{_total(parts, 'rows'):,} rows, {_total(parts, 'tokens'):,} tokens"
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from yafsdp.data.chat import Transcript
+from yafsdp.data.chat import RenderedChat
 from yafsdp.data.columns import Columns
 from yafsdp.data.errors import DataError
 from yafsdp.data.examples import conversations, text_of
@@ -25,10 +25,10 @@ TOO_LONG = "longer than data.seq_len"
 NO_ANSWER = "with no answer"
 EMPTY = "with no text"
 
-_PIECE_CHARS = 2**15  # a long document is cut into pieces, so that all cores share it
+_PIECE_CHARS = 2**15  # A long document is cut into pieces, so that all cores can tokenize it.
 _BATCH_CHARS = 2**21
 _BATCH_ROWS = 2**13
-_CHARS_PER_TOKEN = 256  # no text is denser, so a longer row is dropped without tokenizing it
+_MAX_CHARS_PER_TOKEN = 256  # A row with more cannot fit, so it is dropped without tokenizing it.
 _BETWEEN_WORDS = re.compile(r"(?<=\S) (?=\S)")
 
 T = TypeVar("T")
@@ -38,7 +38,7 @@ Advance = Callable[[float], None]
 
 @dataclass
 class Contents:
-    """What a pair of token files holds. `dropped` gives each reason a count and a first place."""
+    """What a pair of token files holds. `dropped` maps a reason to (count, first place)."""
 
     rows: int = 0
     tokens: int = 0
@@ -52,7 +52,7 @@ class Contents:
         count, first = self.dropped.get(reason, (0, place))
         self.dropped[reason] = count + 1, first
 
-    def see(self, tokens: np.ndarray, place: str) -> None:
+    def count_tokens(self, tokens: np.ndarray, place: str) -> None:
         self.tokens += len(tokens)
         if (highest := int(tokens.max(initial=0))) > self.max_id:
             self.max_id, self.max_id_place = highest, place
@@ -84,7 +84,7 @@ def _batches(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
 
 
 def _pieces(row: Row, columns: Columns) -> Iterator[_Piece]:
-    """A document, cut before spaces: tokens start there, so the pieces give the whole's tokens."""
+    """Cuts a document before spaces. Tokens start there, so cutting does not change them."""
     is_file, chunks = row.values is None, row.chunks
     if not is_file:
         name = columns.renames.get("text", "text")
@@ -104,10 +104,10 @@ def _pieces(row: Row, columns: Columns) -> Iterator[_Piece]:
 def write_documents(
     inputs: Sequence[Input], tokenizer: Tokenizer, prefix: Path, advance: Advance
 ) -> Contents:
-    """Pre-training data: each document, after the tokenizer's BOS and before its EOS."""
+    """Writes pre-training data, with each document between the tokenizer's BOS and EOS."""
     contents, start_ids = Contents(), tokenizer.start_ids
 
-    def work(batch: list[_Piece]) -> None:
+    def encode_and_write(batch: list[_Piece]) -> None:
         encoded = tokenizer.encode_texts([piece.text for piece in batch])
         for piece, tokens in zip(batch, encoded, strict=True):
             if piece.first and piece.last and not piece.text.strip():
@@ -117,7 +117,7 @@ def write_documents(
                 tokens = np.concatenate([start_ids, tokens])
             if piece.last and tokens[-1:].tolist() != [tokenizer.eos_id]:
                 tokens = np.concatenate([tokens, [tokenizer.eos_id]])
-            contents.see(tokens, piece.place)
+            contents.count_tokens(tokens, piece.place)
             writer.write(tokens)
             if piece.last:
                 writer.end_document()
@@ -132,32 +132,32 @@ def write_documents(
         for batch in _batches(pieces, lambda piece: len(piece.text)):
             if running:
                 running.result()
-            running = pool.submit(work, batch)
+            running = pool.submit(encode_and_write, batch)
         if running:
             running.result()
         contents.rows, contents.digest = writer.documents, writer.finish()
     return contents
 
 
-def _transcripts(
+def _rendered_chats(
     inputs: Sequence[Input], tokenizer: Tokenizer, advance: Advance
-) -> Iterator[tuple[str, list[Transcript]]]:
-    """Each row's place and texts; no texts if it has nothing to learn from."""
+) -> Iterator[tuple[str, list[RenderedChat]]]:
+    """Yields each row's place and its chats. A row with no answer to train on has no chats."""
     for row, columns in _rows(inputs, advance):
         sides = conversations(row, columns)
         if sides[0].is_blank or not sides[-1].answers:  # a rejected answer may be blank
             sides = []
         try:
-            yield row.place, [Transcript(side, tokenizer) for side in sides]
+            yield row.place, [RenderedChat(side, tokenizer) for side in sides]
         except DataError as error:
             raise DataError(f"{row.place}: {error}") from None
 
 
 def _encode_examples(
-    batch: list[tuple[str, list[Transcript]]], tokenizer: Tokenizer, seq_len: int
+    batch: list[tuple[str, list[RenderedChat]]], tokenizer: Tokenizer, seq_len: int
 ) -> Iterator[tuple[str, str | list[tuple[np.ndarray, np.ndarray]]]]:
-    """Each row's place, and either its documents (tokens, mask) or why it is dropped."""
-    limit = seq_len * _CHARS_PER_TOKEN
+    """Yields each row's place, and its documents (tokens, mask) or the reason to drop it."""
+    limit = seq_len * _MAX_CHARS_PER_TOKEN
     texts = [
         text_of(side.text, f"{place}: the row") if len(side.text) <= limit else ""
         for place, sides in batch
@@ -175,7 +175,7 @@ def _encode_examples(
                 mask = np.concatenate([np.zeros(len(start), bool), side.targets(encoding.offsets)])
             except DataError as error:
                 raise DataError(f"{place}: {error}") from None
-            mask[0] = False  # nothing comes before it to predict it from
+            mask[0] = False  # The first token has no context to be predicted from.
             documents.append((np.array(start + ids), mask))
         if len(documents) < len(sides):
             yield place, TOO_LONG
@@ -186,12 +186,12 @@ def _encode_examples(
 def write_examples(
     inputs: Sequence[Input], tokenizer: Tokenizer, seq_len: int, prefix: Path, advance: Advance
 ) -> Contents:
-    """Fine-tuning data: one document a row, or two for dpo.
+    """Writes fine-tuning data: one document for each row, or two for DPO.
 
     `.mask` has a byte for each token, 1 for a target; `.counts` has each row's targets as int32.
     """
     contents, mask_digest = Contents(), hashlib.sha256()
-    rows = _transcripts(inputs, tokenizer, advance)
+    rows = _rendered_chats(inputs, tokenizer, advance)
     with (
         closing(TokenWriter(prefix, tokenizer.vocab_size)) as writer,
         open(f"{prefix}.mask", "wb") as masks,
@@ -203,7 +203,7 @@ def write_examples(
                     contents.drop(documents, place)
                     continue
                 for tokens, mask in documents:
-                    contents.see(tokens, place)
+                    contents.count_tokens(tokens, place)
                     writer.write(tokens)
                     writer.end_document()
                     masks.write(mask.data)

@@ -1,4 +1,4 @@
-"""A mistake in a user's data."""
+"""The error for a mistake in a user's data."""
 
 from yafsdp.errors import UsageError
 

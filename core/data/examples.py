@@ -1,4 +1,4 @@
-"""From a fine-tuning row, in any of its layouts, to conversations."""
+"""Converts a fine-tuning row, in any of the supported formats, to conversations."""
 
 import json
 from contextlib import suppress
@@ -27,7 +27,7 @@ Message = dict[str, Any]
 
 @dataclass(frozen=True)
 class Conversation:
-    """`answers` index the turns to train on. A `plain` pair of texts can do with no template."""
+    """`answers` index the turns to train on. A `plain` pair of texts needs no chat template."""
 
     messages: list[Message]
     answers: list[int]
@@ -36,13 +36,13 @@ class Conversation:
 
     @property
     def is_blank(self) -> bool:
-        """Whether it would only teach the model to say nothing, as an unfilled cell would."""
+        """Whether every answer is empty, which would only teach the model to say nothing."""
         answers = (self.messages[index] for index in self.answers)
         return not any(turn["content"].strip() or turn.get("tool_calls") for turn in answers)
 
 
 def text_of(value: Any, what: str) -> str:
-    """`value` if it is text that a tokenizer can take. `what` starts the message if not."""
+    """Returns `value` if a tokenizer can take it, or raises an error that starts with `what`."""
     if not isinstance(value, str):
         raise DataError(f"{what} must be text, not {'null' if value is None else repr(value):.80}")
     try:
@@ -53,13 +53,13 @@ def text_of(value: Any, what: str) -> str:
 
 
 def conversations(row: Row, columns: Columns) -> list[Conversation]:
-    """An sft row's conversation, or a dpo row's chosen and rejected ones."""
+    """Returns an SFT row's conversation, or a DPO row's chosen and rejected conversations."""
     values = columns.select(row)
-    cells = _Cells(row.place, values, columns)
+    cells = _RowValues(row.place, values, columns)
     if "chosen" in values:
         if values.get("prompt") is None and not all(map(cells.has_turns, ("chosen", "rejected"))):
             raise columns.missing(row)
-        prompt, replies = cells.pair()
+        prompt, replies = cells.preference_pair()
     elif "completion" in values:
         prompt, replies = cells.turns("prompt", "user"), [cells.turns("completion", "assistant")]
     elif "output" in values:
@@ -70,7 +70,7 @@ def conversations(row: Row, columns: Columns) -> list[Conversation]:
     system = []
     if values["system"] and not any(m["role"] == "system" for m in (prompt + replies[0])[:1]):
         system = [{"role": "system", "content": cells.text("system")}]
-    tools = cells.listed("tools") or None
+    tools = cells.json_list("tools") or None
     texts = [n for n in ("prompt", "completion", "chosen", "rejected") if n in values]
     plain = bool(texts) and not (system or tools or any(map(cells.has_turns, texts)))
     result = []
@@ -85,8 +85,8 @@ def conversations(row: Row, columns: Columns) -> list[Conversation]:
     return result
 
 
-class _Cells:
-    """Checked access to one row's values."""
+class _RowValues:
+    """Reads one row's values, and checks their types."""
 
     def __init__(self, place: str, values: dict[str, Any], columns: Columns) -> None:
         self._place, self._values, self._renames = place, values, columns.renames
@@ -100,8 +100,8 @@ class _Cells:
     def has_turns(self, name: str) -> bool:
         return isinstance(self._values[name], list | dict)
 
-    def listed(self, name: str) -> list[Any]:
-        """A list, which a table may hold as JSON text. An empty cell is an empty list."""
+    def json_list(self, name: str) -> list[Any]:
+        """Reads a list, which a table may hold as JSON text. An empty cell is an empty list."""
         value = self._values[name] or []
         if isinstance(value, str):
             with suppress(ValueError, RecursionError):
@@ -118,7 +118,7 @@ class _Cells:
             return [{"role": role_of_text, "content": self.text(name)}]
         if value is None:
             raise DataError(f"{self._where(name)} must be a list of messages, not null")
-        entries = [value] if role_of_text and isinstance(value, dict) else self.listed(name)
+        entries = [value] if role_of_text and isinstance(value, dict) else self.json_list(name)
         where = self._where(name)
         return [_message(entry, f"{where}, message {n}") for n, entry in enumerate(entries, 1)]
 
@@ -127,15 +127,15 @@ class _Cells:
         if self._values["input"] is not None and (detail := self.text("input")):
             request = f"{request}\n\n{detail}"
         messages = []
-        for pair in [*self.listed("history"), [request, self.text("output")]]:
+        for pair in [*self.json_list("history"), [request, self.text("output")]]:
             if not isinstance(pair, list) or len(pair) != 2:
                 raise DataError(f"{self._where('history')} must hold [request, answer] pairs")
             for role, text in zip(("user", "assistant"), pair, strict=True):
                 messages.append({"role": role, "content": text_of(text, self._where("history"))})
         return messages
 
-    def pair(self) -> tuple[list[Message], list[list[Message]]]:
-        """The prompt, and what each side adds to it."""
+    def preference_pair(self) -> tuple[list[Message], list[list[Message]]]:
+        """Returns the prompt, and the messages that the chosen and rejected sides add to it."""
         chosen, rejected = self.turns("chosen", "assistant"), self.turns("rejected", "assistant")
         # Many data sets repeat the prompt at the start of both sides.
         shared = 0
@@ -144,7 +144,7 @@ class _Cells:
         repeated = chosen[:shared]
         prompt = [] if self._values.get("prompt") is None else self.turns("prompt", "user")
         if repeated and (repeated[0]["role"] != "assistant" or not prompt):
-            # A prompt that only ends in the repeated turns adds something, such as a system turn.
+            # Keep a prompt that ends in the repeated turns: it may add a system turn before them.
             prompt = prompt if prompt[-shared:] == repeated else repeated
             chosen, rejected = chosen[shared:], rejected[shared:]
         if not prompt or any(

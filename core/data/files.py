@@ -1,4 +1,4 @@
-"""From a path as users write it to the files that it means, in a fixed order."""
+"""Expands a file name, folder or glob into data files, in a fixed order."""
 
 import glob
 import os
@@ -23,19 +23,19 @@ KINDS = {
     ".bin": "tokens",
     ".idx": "tokens",
 }
-# What downloaded and saved data sets keep beside their data.
-_PAPERWORK = {"readme", "license", "licence", "notice", "dataset_info", "dataset_infos"}
-_PAPERWORK_FILES = {"state.json", "dataset_dict.json"}
+# Downloaded and saved data sets keep these files beside their data.
+_METADATA_STEMS = {"readme", "license", "licence", "notice", "dataset_info", "dataset_infos"}
+_METADATA_FILES = {"state.json", "dataset_dict.json"}
 
 
 def kind_of(path: Path) -> str | None:
-    """The format that the file's name states, under any compression suffix."""
+    """Returns the format that the file's suffix names, ignoring a compression suffix."""
     name = path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
     return KINDS.get(name.suffix.lower())
 
 
 def find_files(pattern: str, key: str, cache_dir: Path) -> list[Path]:
-    """The data files of one entry of `key`. A pair of token files is given by its `.bin`."""
+    """Lists the data files of one entry of `key`. A `.bin` stands for its pair of token files."""
     if pattern == STDLIB:
         modules = Path(sysconfig.get_path("stdlib")).glob("*.py")
         # The two that are left out are generated for each installation.
@@ -79,7 +79,7 @@ def _in_folder(folder: Path, cache_dir: Path) -> list[Path]:
         raise DataError(f"{error.filename}: {error.strerror}")
 
     found = []
-    # Skipping what was seen ends loops of links, and keeps our own output from becoming input.
+    # Skipping these folders breaks symlink loops, and keeps the cache from being read as input.
     seen = {folder.resolve(), cache_dir.resolve()}
     for root, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
         visible = sorted(name for name in folders if not name.startswith("."))
@@ -89,7 +89,7 @@ def _in_folder(folder: Path, cache_dir: Path) -> list[Path]:
                 seen.add(real)
                 folders.append(name)
         for name in names:
-            paperwork = name in _PAPERWORK_FILES or name.lower().split(".")[0] in _PAPERWORK
-            if kind_of(Path(name)) and not paperwork and not name.startswith("."):
+            is_metadata = name in _METADATA_FILES or name.lower().split(".")[0] in _METADATA_STEMS
+            if kind_of(Path(name)) and not is_metadata and not name.startswith("."):
                 found.append(Path(root, name))
     return found

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class DataLayout:
-    # The first objective that read this layout. It is stored in the cache and in checkpoints.
+    # The name of the first objective to use this layout. Caches and checkpoints store it.
     name: str
     # The sets of columns that a row may have, in the order in which they are tried.
     columns: tuple[tuple[str, ...], ...]
     optional_columns: tuple[str, ...]
-    # A value of `data.columns`, for messages.
+    # An example of `data.columns`, for error messages.
     rename_example: str
     # Whether documents are joined and cut into sequences, with every token a target. Otherwise a
     # row is one sample, written with the chat template, and only its answers are targets.

@@ -1,4 +1,4 @@
-"""Deals each step's samples to the ranks, and packs them into rows with no padding."""
+"""Assigns each step's samples to the ranks, and packs them into rows with no padding."""
 
 import collections
 import itertools
@@ -15,19 +15,19 @@ if TYPE_CHECKING:
     import torch
 
 _STEPS_AHEAD = 2
-_EVAL_ROUNDS = 16  # micro-batches a rank whose samples are sorted by length together
+_EVAL_SORT_WINDOW = 16  # Evaluation sorts this many micro-batches per rank by length at once.
 
 
 @dataclass(frozen=True)
 class Batch:
-    """One packed row of D documents. For dpo they alternate chosen, rejected."""
+    """One packed row of D documents. For DPO, chosen and rejected documents alternate."""
 
     tokens: "torch.Tensor"  # int64 [T]
     positions: "torch.Tensor"  # int64 [T], from 0 in each document
     targets: "torch.Tensor"  # int64 [T], already shifted; IGNORE where there is none
     cu_seqlens: "torch.Tensor"  # int32 [D + 1]
     max_seqlen: int
-    samples: int  # 0 for a filler, which has no targets
+    samples: int  # 0 for a filler: a batch with no targets, for a rank that has no samples
 
     def to(self, device: "torch.device | str") -> "Batch":
         import torch
@@ -49,7 +49,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class Step:
-    """This rank's micro-batches, and counts over all ranks."""
+    """This rank's micro-batches for one step, with counts that are totals over all ranks."""
 
     batches: list[Batch]
     targets: int
@@ -58,7 +58,7 @@ class Step:
 
 
 def pack(samples: Sequence[Sequence[Document]]) -> Batch:
-    """With no samples, a filler of two documents, which is a whole pair for dpo."""
+    """Concatenates samples. With none, it makes a filler of two documents, as DPO needs pairs."""
     import torch
 
     filler = Document(np.zeros(1, np.int64), np.full(1, IGNORE, np.int64))
@@ -75,33 +75,33 @@ def pack(samples: Sequence[Sequence[Document]]) -> Batch:
     )
 
 
-def deal(lengths: Sequence[int], micro_batch_size: int, rank: int, ranks: int) -> list[list[int]]:
-    """The indices in each of a rank's micro-batches; all ranks get equally many of those.
+def assign(lengths: Sequence[int], micro_batch_size: int, rank: int, ranks: int) -> list[list[int]]:
+    """Returns the sample indices of a rank's micro-batches. Every rank gets equally many batches.
 
-    Ranks meet in every layer, so a micro-batch takes as long as the longest one beside it.
-    Samples of like length therefore run together, and are dealt back and forth over the ranks.
+    Ranks synchronize in every layer, so they all wait for the longest micro-batch. Samples of
+    similar length therefore run at the same time, and are spread over the ranks in snake order.
     """
-    ranked = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+    by_length = sorted(range(len(lengths)), key=lambda index: -lengths[index])
     batches = []
-    for start in range(0, len(ranked), micro_batch_size * ranks):
-        hand = ranked[start : start + micro_batch_size * ranks]
-        batches.append(sorted(hand[rank :: 2 * ranks] + hand[2 * ranks - 1 - rank :: 2 * ranks]))
+    for start in range(0, len(by_length), micro_batch_size * ranks):
+        group = by_length[start : start + micro_batch_size * ranks]
+        batches.append(sorted(group[rank :: 2 * ranks] + group[2 * ranks - 1 - rank :: 2 * ranks]))
     return batches
 
 
-def _step(
+def _load_step(
     corpus: Corpus, ids: list[SampleId], micro_batch_size: int, rank: int, ranks: int
 ) -> Step:
     lengths, targets = zip(*map(corpus.counts, ids), strict=True)
     batches = [
         pack([corpus.read(ids[index]) for index in indices])
-        for indices in deal(lengths, micro_batch_size, rank, ranks)
+        for indices in assign(lengths, micro_batch_size, rank, ranks)
     ]
     return Step(batches, targets=sum(targets), tokens=sum(lengths), samples=len(ids))
 
 
 class Loader:
-    """Steps without end, from sample `start_sample` of the run on, read ahead by a thread."""
+    """Yields steps endlessly, starting at sample `start_sample`. A thread prefetches them."""
 
     def __init__(
         self,
@@ -116,7 +116,7 @@ class Loader:
     ) -> None:
         def load(start: int) -> Step:
             ids = corpus.order(seed, start, start + global_batch_size)
-            return _step(corpus, ids, micro_batch_size, rank, world_size)
+            return _load_step(corpus, ids, micro_batch_size, rank, world_size)
 
         self._pool = pool = ThreadPoolExecutor(1, thread_name_prefix="yafsdp-data")
         starts = itertools.count(start_sample, global_batch_size)
@@ -137,7 +137,7 @@ class Loader:
 def eval_batches(
     corpus: Corpus, *, micro_batch_size: int, rank: int, world_size: int
 ) -> Iterator[Batch]:
-    """Each sample once over all ranks. Fillers give every rank the same number of batches."""
+    """Yields each sample on exactly one rank. Fillers give all ranks equally many batches."""
     samples = corpus.in_file_order()
-    while ids := list(itertools.islice(samples, _EVAL_ROUNDS * micro_batch_size * world_size)):
-        yield from _step(corpus, ids, micro_batch_size, rank, world_size).batches
+    while ids := list(itertools.islice(samples, _EVAL_SORT_WINDOW * micro_batch_size * world_size)):
+        yield from _load_step(corpus, ids, micro_batch_size, rank, world_size).batches

@@ -1,6 +1,6 @@
-"""Which sample a run sees at each position: a pure function, with no state and no tables.
+"""Computes which sample a run sees at each position, with no state and no tables.
 
-A checkpoint stores only the position, so these functions must give the same values for ever.
+A checkpoint stores only the position, so these functions must never change their results.
 """
 
 from collections.abc import Sequence
@@ -8,11 +8,11 @@ from fractions import Fraction
 
 import numpy as np
 
-_ROUNDS = 8
+_FEISTEL_ROUNDS = 8
 _SHARE_BITS = 24  # leaves 39 bits for positions
 
 
-def _scramble(x: np.ndarray) -> np.ndarray:
+def _splitmix64(x: np.ndarray) -> np.ndarray:
     """One step of the SplitMix64 generator, on uint64."""
     x = x + np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -21,29 +21,29 @@ def _scramble(x: np.ndarray) -> np.ndarray:
 
 
 def shuffled(positions: np.ndarray, size: int, seed: int, stream: int) -> np.ndarray:
-    """The sample at each position, where every `size` positions are a fresh permutation.
+    """Returns the sample at each position. Every `size` positions are a new permutation.
 
-    A Feistel network permutes the next power of four; a value that lands past `size` goes
-    through it again.
+    A Feistel network permutes the range up to the next power of four. A value that lands past
+    `size` goes through the network again (cycle walking).
     """
     epochs, values = np.divmod(positions.astype(np.uint64), np.uint64(size))
-    base = _scramble(_scramble(np.array([seed % 2**64], np.uint64)) ^ np.uint64(stream))
-    keys = _scramble(base ^ epochs)
+    base = _splitmix64(_splitmix64(np.array([seed % 2**64], np.uint64)) ^ np.uint64(stream))
+    keys = _splitmix64(base ^ epochs)
     half = np.uint64(max(2, ((size - 1).bit_length() + 1) // 2))
     mask = (np.uint64(1) << half) - np.uint64(1)
     pending = np.arange(len(values))
     while pending.size:
         left, right, key = values[pending] >> half, values[pending] & mask, keys[pending]
-        for _ in range(_ROUNDS):
-            key = _scramble(key)
-            left, right = right, left ^ (_scramble(key ^ right) & mask)
+        for _ in range(_FEISTEL_ROUNDS):
+            key = _splitmix64(key)
+            left, right = right, left ^ (_splitmix64(key ^ right) & mask)
         values[pending] = (left << half) | right
         pending = pending[values[pending] >= size]
     return values.astype(np.int64)
 
 
 def shares(weights: Sequence[float]) -> list[int]:
-    """Each source's share of what the earlier ones leave, in units of 2**-24."""
+    """Returns each source's share of the positions that earlier ones leave, in units of 2**-24."""
     rest, whole, result = sum(map(Fraction, weights)), 2**_SHARE_BITS, []
     for weight in map(Fraction, weights[:-1]):
         result.append(min(max(round(weight / rest * whole), 1), whole - 1))
@@ -52,10 +52,10 @@ def shares(weights: Sequence[float]) -> list[int]:
 
 
 def mixed(positions: np.ndarray, source_shares: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
-    """The source of each position, and how many samples that source gave before it.
+    """Returns the source of each position, and how many samples that source gave before it.
 
-    A source takes a position whenever its rounded due grows by one, so that every stretch of a
-    run has the weights' proportions. The next sources share the other positions likewise.
+    A source takes a position whenever `round(position * share)` grows by one, so every stretch of
+    a run has the weights' proportions. The later sources split the other positions in the same way.
     """
     sources, counts = np.empty(len(positions), np.int64), np.empty(len(positions), np.int64)
     open_slots, at, half = np.arange(len(positions)), positions, 2 ** (_SHARE_BITS - 1)

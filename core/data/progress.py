@@ -1,4 +1,4 @@
-"""Progress through a number of bytes: a bar on a terminal, a line now and then in a log."""
+"""Shows progress in bytes, as a bar on a terminal or as an occasional line in a log."""
 
 import sys
 import time
@@ -10,7 +10,7 @@ _LINE_EVERY_S = 15
 
 @contextmanager
 def byte_progress(label: str, total: int, shown: bool) -> Iterator[Callable[[float], None]]:
-    """Gives the function that counts bytes as done."""
+    """Yields a function to call with each number of bytes that is done."""
     if not shown:
         yield lambda count: None
     elif sys.stderr.isatty():

@@ -1,4 +1,4 @@
-"""Streams the rows of a data file, each with the place that a message names.
+"""Streams the rows of a data file, each with its file and line for error messages.
 
 `datasets` reads Parquet and Arrow. JSON and CSV go through the standard library, because the
 type inference in `datasets` turns the text "2020-01-01" into a date, shifts the columns of a CSV
@@ -21,7 +21,7 @@ from yafsdp.data.files import COMPRESSIONS, KINDS, kind_of
 
 MAX_ROW_CHARS = 2**27
 _CHUNK_CHARS = 2**16
-_TITLE_LINES = 20
+_HEADER_SEARCH_LINES = 20
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")  # files that were joined by `cat` have inner BOMs
 
@@ -47,7 +47,7 @@ def read_rows(
             yield from _table_rows(path, kind, advance)
             return
         with path.open("rb") as file:
-            text = _Text(path, file, advance)
+            text = _TextReader(path, file, advance)
             if kind == "json":
                 yield from _json_rows(text)
             elif kind == "csv":
@@ -58,8 +58,8 @@ def read_rows(
         raise DataError(f"{path}: {error.strerror or error}") from None
 
 
-class _Text:
-    """A file's characters: decompressed, with no BOM, and with `\\n` for every line end."""
+class _TextReader:
+    """Reads a file as text. It decompresses, drops the BOM and turns line ends into `\\n`."""
 
     def __init__(self, path: Path, file: BinaryIO, advance: Callable[[float], None]) -> None:
         self.path, self._file, self._advance = path, file, advance
@@ -107,7 +107,7 @@ def _too_long(place: str) -> DataError:
     return DataError(f"{place}: a row may have up to {MAX_ROW_CHARS:,} characters; split it")
 
 
-def _text_row(text: _Text, named_text: bool) -> Row:
+def _text_row(text: _TextReader, named_text: bool) -> Row:
     chunks = iter(lambda: text.read(_CHUNK_CHARS), "")
     first = next(chunks, "")
     if not named_text and _JSON_START.match(first):
@@ -118,8 +118,8 @@ def _text_row(text: _Text, named_text: bool) -> Row:
     return Row(str(text.path), None, itertools.chain([first], chunks))
 
 
-def _json_rows(text: _Text) -> Iterator[Row]:
-    """Objects, one after another or in an array. Neither form has to fit in memory."""
+def _json_rows(text: _TextReader) -> Iterator[Row]:
+    """Streams JSON objects, which may follow one another or stand in one array."""
     decode = json.JSONDecoder().raw_decode
     buffer, at, line, in_array, in_lines = "", 0, 1, False, False
     while True:
@@ -142,7 +142,7 @@ def _json_rows(text: _Text) -> Iterator[Row]:
         try:
             values, end = decode(buffer, at)
         except json.JSONDecodeError as error:
-            # No JSON token spans lines, so more text can only cure an error on the last line.
+            # No JSON token spans lines, so more text can only fix an error on the last line.
             size = len(buffer) - at
             if buffer.find("\n", error.pos) < 0 and (more := text.read(max(size, _CHUNK_CHARS))):
                 if size >= MAX_ROW_CHARS:
@@ -165,7 +165,7 @@ def _json_rows(text: _Text) -> Iterator[Row]:
 def _find_header(
     lines: list[str], separators: str, is_header: Callable[[list[str]], bool]
 ) -> tuple[int, str]:
-    """The index of the header's line, and the first separator that gives our columns."""
+    """Returns the header's line index, and the first separator that yields our columns."""
     splits = [
         (index, separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
         for index, line in enumerate(lines)
@@ -175,22 +175,22 @@ def _find_header(
     for index, separator, cells in splits:
         if is_header(cells):
             return index, separator
-    # No line has our columns. The first one will do for a message that lists what it has.
+    # No line has our columns. Use the first, so that the error can list the columns it has.
     index, separator, _ = max(splits[:4], key=lambda split: len(split[2]), default=(0, ",", []))
     return index, separator
 
 
-def _csv_rows(text: _Text, is_header: Callable[[list[str]], bool]) -> Iterator[Row]:
+def _csv_rows(text: _TextReader, is_header: Callable[[list[str]], bool]) -> Iterator[Row]:
     csv.field_size_limit(MAX_ROW_CHARS)
     lines = iter(text.readline, "")
-    head = list(itertools.islice(lines, _TITLE_LINES))
+    head = list(itertools.islice(lines, _HEADER_SEARCH_LINES))
     separators = "\t,;|" if ".tsv" in text.path.name.lower() else ",\t;|"
     skipped, separator = _find_header(head, separators, is_header)
     reader = csv.reader(
         itertools.chain(head[skipped:], lines),
         delimiter=separator,
         strict=True,
-        # A space is a cell's own, unless the header shows that it follows every separator.
+        # A leading space belongs to the cell, unless the header has one after a separator.
         skipinitialspace=bool(head) and f"{separator} " in head[skipped],
     )
     header: list[str] = []

@@ -1,4 +1,4 @@
-"""What a run wants to read, as plain values."""
+"""Describes the data that a run reads, as plain values."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,7 +23,7 @@ class DataSpec:
     """Sources with no weights are one corpus; if any has a weight, the others weigh 1.
 
     `objective` names the layout of the data: `pretrain`, `sft` or `dpo`.
-    `held_out` marks evaluation data: its last, short sequence counts too, and weights do not.
+    `held_out` marks evaluation data: its last, short sequence is kept, and weights are ignored.
     """
 
     objective: str
@@ -41,7 +41,7 @@ class DataSpec:
 
     @property
     def key(self) -> str:
-        """The recipe key that messages name."""
+        """The recipe key to name in error messages."""
         return "data.eval_path" if self.held_out else "data.path"
 
     def load_tokenizer(self) -> Tokenizer:
@@ -49,6 +49,6 @@ class DataSpec:
 
 
 def parse_sources(value: str | Path | Sequence[str | Path | Mapping[str, Any]]) -> list[Source]:
-    """Sources from the value of `data.path`."""
+    """Parses the value of `data.path`."""
     entries = [value] if isinstance(value, str | Path) else value
     return [Source(**e) if isinstance(e, Mapping) else Source(str(e)) for e in entries]

@@ -25,7 +25,7 @@ _PROBE_BLOCKS, _PROBE_BLOCK_BYTES = 64, 2**17
 
 
 def map_array(path: str | Path, dtype: str = "u1") -> np.ndarray:
-    """A file's pages, shared by all ranks of a host and read only when they are touched."""
+    """Memory-maps a file, so that a host's ranks share its pages and read them on demand."""
     if not os.path.getsize(path):
         return np.empty(0, dtype)
     return np.memmap(path, dtype, mode="r").view(np.ndarray)
@@ -38,7 +38,7 @@ def sync_and_close(file: BinaryIO) -> None:
 
 
 class TokenFile:
-    """Opening checks the two files against each other, in the same time for any size."""
+    """A `.bin` and `.idx` pair. Opening checks them against each other, in constant time."""
 
     def __init__(self, prefix: str | Path) -> None:
         self.bin, self.idx = f"{prefix}.bin", f"{prefix}.idx"
@@ -59,7 +59,7 @@ class TokenFile:
             raise self._damaged(self.idx, f"has {self._index.size:,} bytes in place of {size:,}")
         self.lengths = np.frombuffer(self._index, "<i4", count, _HEADER.size)
         self._offsets = np.frombuffer(self._index, "<i8", count, _HEADER.size + 4 * count)
-        self._firsts = np.frombuffer(self._index, "<i8", entries, _HEADER.size + 12 * count)
+        self._doc_index = np.frombuffer(self._index, "<i8", entries, _HEADER.size + 12 * count)
         self.documents = max(entries - 1, 0)
         self._width = np.dtype(_DTYPES[code]).itemsize
         size = int(self._offsets[-1]) + int(self.lengths[-1]) * self._width if count else 0
@@ -73,7 +73,7 @@ class TokenFile:
         return DataError(f"{path} {problem}; copy both files again, or rerun `yafsdp prepare`")
 
     def sequence(self, index: int) -> slice:
-        """Where a sequence lies in `tokens`."""
+        """Returns the slice of `tokens` that holds a sequence."""
         start = int(self._offsets[index]) // self._width
         return slice(start, start + int(self.lengths[index]))
 
@@ -82,8 +82,8 @@ class TokenFile:
         # The header leaves these arrays unaligned, and np.searchsorted would copy them whole.
         low = bisect.bisect_left(self._offsets, start * self._width)
         high = bisect.bisect_left(self._offsets, stop * self._width, low)
-        first = bisect.bisect_left(self._firsts, low)
-        sequences = self._firsts[first : bisect.bisect_left(self._firsts, high, first)]
+        first = bisect.bisect_left(self._doc_index, low)
+        sequences = self._doc_index[first : bisect.bisect_left(self._doc_index, high, first)]
         if sequences.size and not low <= sequences.min() <= sequences.max() < high:
             raise self._damaged(self.idx, "has its documents out of order")
         starts = self._offsets[sequences] // self._width
@@ -92,18 +92,18 @@ class TokenFile:
         return starts
 
     def probe(self) -> tuple[str, int, int]:
-        """A digest, and the lowest and highest id, from at most 8 MiB of each file."""
+        """Returns a digest and the lowest and highest id, from at most 8 MiB of each file."""
         digest = hashlib.sha256(str((self._bytes.size, self._index.size)).encode())
-        blocks = _sample(self.tokens)
-        for block in [*blocks, *_sample(self._index)]:
+        blocks = _probe_blocks(self.tokens)
+        for block in [*blocks, *_probe_blocks(self._index)]:
             digest.update(block.data)
         low = min((int(block.min()) for block in blocks), default=0)
         high = max((int(block.max()) for block in blocks), default=0)
         return digest.hexdigest()[:24], low, high
 
 
-def _sample(array: np.ndarray) -> list[np.ndarray]:
-    """Evenly spread blocks, the first and last among them; all of a small array."""
+def _probe_blocks(array: np.ndarray) -> list[np.ndarray]:
+    """Returns evenly spaced blocks that include both ends, or all of a small array."""
     size = _PROBE_BLOCK_BYTES // array.itemsize
     if array.size <= size * _PROBE_BLOCKS:
         return [array] if array.size else []
@@ -112,7 +112,7 @@ def _sample(array: np.ndarray) -> list[np.ndarray]:
 
 
 class TokenWriter:
-    """Writes one sequence a document, in memory that does not grow with the corpus."""
+    """Writes each document as one sequence, in memory that does not grow with the corpus."""
 
     def __init__(self, prefix: str | Path, vocab_size: int) -> None:
         self._code = 8 if vocab_size <= 2**16 else 4

@@ -31,14 +31,9 @@ class Tokenizer:
     """`backend` is the `tokenizers.Tokenizer`; `hf` is transformers' object around it."""
 
     def __init__(self, name: str, backend: Any, eos: str, template: Any, hf: Any = None) -> None:
-        self.name, self.backend, self.eos, self.template, self._hf = (
-            name,
-            backend,
-            eos,
-            template,
-            hf,
-        )
-        # tokenizer.json may ask for either, and would then cut or pad rows in silence.
+        self.name, self.backend, self.eos = name, backend, eos
+        self.template, self._hf = template, hf
+        # tokenizer.json may turn these on, which would silently cut or pad rows.
         backend.no_truncation()
         backend.no_padding()
         vocabulary = backend.get_vocab()
@@ -47,13 +42,13 @@ class Tokenizer:
         self.vocabulary_digest = digest_of(vocabulary)
         self.has_chat_template = bool(template)
         self._added = [token.content for token in backend.get_added_tokens_decoder().values()]
-        # What the tokenizer puts before any text: its BOS, if it uses one.
+        # Find the ids that the tokenizer puts before any text: its BOS, if it uses one.
         probe = backend.encode("a")
         self.start_ids: list[int] = probe.ids[: [*probe.special_tokens_mask, 0].index(0)]
 
     @functools.cached_property
     def digest(self) -> str:
-        """Of everything that decides which tokens a row becomes."""
+        """A digest of everything that decides which tokens a row becomes."""
         specials = self._hf.special_tokens_map if self._hf is not None else None
         return digest_of([self.backend.to_str(), self.template, self.eos, specials])
 
@@ -62,7 +57,7 @@ class Tokenizer:
         return self.encode_texts([text])[0].tolist()
 
     def encode_texts(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """As `encode`, on every core."""
+        """Encodes each text as `encode` does, using every core."""
         encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
 
@@ -71,7 +66,7 @@ class Tokenizer:
         return self.backend.decode([int(i) for i in ids], skip_special_tokens=not special)
 
     def prompt_ids(self, text: str, chat: bool) -> list[int]:
-        """What a model continues: a user's turn if `chat`, else the start of a document."""
+        """Encodes a prompt as a user's turn if `chat`, or else as the start of a document."""
         if chat:
             return self.encode(self.render([{"role": "user", "content": text}], prompt=True))
         ids = self.encode(text)
@@ -79,7 +74,7 @@ class Tokenizer:
         return start + ids or [self.eos_id]
 
     def render(self, messages: list[Any], *, prompt: bool = False, tools: Any = None) -> str:
-        """The chat template's text; with `prompt`, up to where the next answer starts."""
+        """Applies the chat template. With `prompt`, the text ends where the next answer starts."""
         if not self.has_chat_template:
             raise DataError(
                 f"the tokenizer of {self.name} has no chat template. Set data.chat_template to "
@@ -125,7 +120,7 @@ class _ByteTokenizer(Tokenizer):
         return [slow([t])[0] if "<|" in t else np.frombuffer(t.encode(), np.uint8) for t in texts]
 
     def render(self, messages: list[Any], *, prompt: bool = False, tools: Any = None) -> str:
-        # The same text as _BYTE_TEMPLATE's, without the seconds that importing transformers takes.
+        # This gives _BYTE_TEMPLATE's text without importing transformers, which takes seconds.
         turns = "".join(f"<|{m['role']}|>{m['content']}{_BYTE_EOS}" for m in messages)
         return turns + "<|assistant|>" * prompt
 
@@ -187,7 +182,7 @@ def _load_hf(name: str) -> Any:
     except Exception as error:  # the hub, JSON and tokenizers each raise their own types
         reason = " ".join(str(error).split())
         raise DataError(f"cannot load a tokenizer from {name} ({reason:.300}); {advice}") from None
-    # From a folder with a config.json alone, transformers builds a tokenizer with no words.
+    # From a folder with a config.json alone, transformers builds a tokenizer with no vocabulary.
     if not hasattr(hf, "backend_tokenizer") or len(hf) <= len(hf.added_tokens_decoder) + 1:
         raise DataError(f"{name} has no tokenizer.json; {advice}")
     if hf.eos_token is None:

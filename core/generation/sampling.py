@@ -21,19 +21,19 @@ class Sampling:
     temperature: float = 0.0  # 0 takes the likeliest token
     top_p: float = 1.0
     seed: int = 0
-    vocab_size: int | None = None  # the tokenizer's, where the model's is padded
+    vocab_size: int | None = None  # The tokenizer's size, if the model's vocabulary is padded.
 
 
-def _pick(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
+def _sample_token(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
     if sampling.temperature == 0:
         return int(logits.argmax())
-    chances, tokens = (logits.double() / sampling.temperature).softmax(0).sort(descending=True)
-    chances[1:][chances.cumsum(0)[:-1] >= sampling.top_p] = 0
-    return int(tokens[torch.multinomial(chances, 1, generator=generator)])
+    probs, tokens = (logits.double() / sampling.temperature).softmax(0).sort(descending=True)
+    probs[1:][probs.cumsum(0)[:-1] >= sampling.top_p] = 0
+    return int(tokens[torch.multinomial(probs, 1, generator=generator)])
 
 
 def _next_logits(model: Any, texts: list[list[int]], device: torch.device) -> Tensor:
-    """fp32 [len(texts), V] on the host."""
+    """Returns the logits of each text's next token, as fp32 [len(texts), V] on the host."""
     lengths = [len(text) for text in texts]
     tokens = torch.tensor(list(itertools.chain(*texts)), device=device)
     positions = torch.cat([torch.arange(length, device=device) for length in lengths])
@@ -54,8 +54,8 @@ def generate(
 ) -> Iterator[tuple[int, int]]:
     """Yields (index of the prompt, new token); a stop token ends its text and is not yielded.
 
-    Every rank must exhaust this, each with its own prompts or none. A prompt's tokens do not
-    depend on its neighbours or its rank.
+    Every rank must run this generator to its end, with its own prompts or with none. A prompt's
+    tokens do not depend on the other prompts or on its rank.
     """
     texts = {index: list(prompt) for index, prompt in enumerate(prompts)}
     generators = [torch.Generator().manual_seed(sampling.seed) for _ in prompts]
@@ -63,7 +63,7 @@ def generate(
         # A rank that is done still calls the model: the others need its shards.
         logits = _next_logits(model, list(texts.values()) or [[0]], device)
         for index, row in zip(list(texts), logits[:, : sampling.vocab_size], strict=False):
-            token = _pick(row, sampling, generators[index])
+            token = _sample_token(row, sampling, generators[index])
             texts[index].append(token)
             stops = token in sampling.stop_ids
             if stops or len(texts[index]) - len(prompts[index]) >= sampling.max_new_tokens:

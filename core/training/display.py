@@ -1,4 +1,4 @@
-"""Progress for people: a bar on a terminal, and plain lines in a log."""
+"""Shows training progress, as a bar on a terminal or as plain lines in a log."""
 
 import datetime
 import sys
@@ -46,7 +46,7 @@ class Display:
     def __enter__(self) -> Self:
         if self._bar:
             self._bar.start()
-            self._bar.console.show_cursor()  # a rank that is killed could not bring it back
+            self._bar.console.show_cursor()  # A killed rank could not restore a hidden cursor.
         return self
 
     def __exit__(self, *_: object) -> None:

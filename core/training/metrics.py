@@ -14,8 +14,8 @@ METRICS_FILE = "metrics.jsonl"
 Row = dict[str, Any]
 
 
-def whole_rows(file: BinaryIO) -> Iterator[tuple[Row, int]]:
-    """The rows from the file's position on, each with the offset of its end.
+def complete_rows(file: BinaryIO) -> Iterator[tuple[Row, int]]:
+    """Yields the rows from the file's current position on, each with the offset of its end.
 
     A last line that is still being written, or that a crash cut, is left for a later read.
     """
@@ -33,14 +33,14 @@ def whole_rows(file: BinaryIO) -> Iterator[tuple[Row, int]]:
 
 
 class MetricsFile:
-    """Appends to the rows up to `step`; later ones belong to work that was lost, and go."""
+    """Appends rows. Opening drops the rows after `step`, whose work was lost and will be redone."""
 
     def __init__(self, run_dir: Path, step: int) -> None:
         self.path = run_dir / METRICS_FILE
         self.path.touch()
         with self.path.open("r+b") as file:
             file.truncate(
-                max((end for row, end in whole_rows(file) if row["step"] <= step), default=0)
+                max((end for row, end in complete_rows(file) if row["step"] <= step), default=0)
             )
 
     def append(self, row: Row) -> None:
@@ -49,12 +49,12 @@ class MetricsFile:
         self._write(json.dumps(values) + "\n", sync=False)
 
     def sync(self) -> None:
-        """Call before a save: a checkpoint must not outlive the rows of the steps that it holds."""
+        """Call before a save: the rows of a checkpoint's steps must be on disk before it is."""
         self._write("", sync=True)
 
     def _write(self, text: str, sync: bool) -> None:
         try:
-            with self.path.open("a") as file:  # closing is what shows the row to other NFS clients
+            with self.path.open("a") as file:  # Other NFS clients see the row only after a close.
                 file.write(text)
                 if sync:
                     os.fsync(file.fileno())

@@ -10,11 +10,11 @@ import torch.distributed as dist
 
 
 class StopVote:
-    """Votes travel as host tensors, so a GPU never waits for them and they never wait for it."""
+    """All-reduces a stop flag. It is a CPU tensor, so it and the GPU never wait for each other."""
 
     def __init__(self) -> None:
-        self.wanted = False  # by this rank
-        self._ballot = torch.zeros(1, dtype=torch.int32, device="cpu")
+        self.wanted = False  # Whether this rank wants to stop.
+        self._stop_flag = torch.zeros(1, dtype=torch.int32, device="cpu")
         self._work: Any = None
 
     @contextlib.contextmanager
@@ -32,17 +32,17 @@ class StopVote:
     def poll(self) -> bool:
         """Whether any rank wanted to stop at the call before this one. Every rank calls it.
 
-        Counting the previous vote lets each one travel while a step runs.
+        Reading the previous call's result lets each all-reduce overlap with a step.
         """
         if self.finish():
             return True
-        self._ballot.fill_(self.wanted)
-        self._work = dist.all_reduce(self._ballot, dist.ReduceOp.MAX, async_op=True)
+        self._stop_flag.fill_(self.wanted)
+        self._work = dist.all_reduce(self._stop_flag, dist.ReduceOp.MAX, async_op=True)
         return False
 
     def finish(self) -> bool:
-        """Counts the vote that is under way, and starts no other."""
+        """Waits for the pending all-reduce and returns its result, without starting another."""
         if self._work is not None:
             self._work.wait()
             self._work = None
-        return bool(self._ballot)
+        return bool(self._stop_flag)

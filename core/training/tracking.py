@@ -17,7 +17,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from yafsdp.training.metrics import METRICS_FILE, Row, whole_rows
+from yafsdp.training.metrics import METRICS_FILE, Row, complete_rows
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ RETRY_S = 5.0
 CLOSE_S = 120.0
 _SQLITE = "sqlite:///"
 _MAX_METRICS, _MAX_PARAMS, _MAX_PARAM_CHARS = 1000, 50, 6000  # within MLflow's limits for a call
-_WITNESSES = ("loss", "eval_loss")  # a row is on the server if these are
+_MARKER_METRICS = ("loss", "eval_loss")  # A row counts as sent if the server has these.
 
 MLFLOW_DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -67,24 +67,24 @@ class Tracker:
         self._client: Any = None
         self._run_id = ""
         self._sent: dict[str, dict[int, list[float]]] = {}
-        self._last: tuple[int, Row] | None = None  # the last row dealt with, and where it starts
+        self._last_row: tuple[int, Row] | None = None  # (start offset, row) of the last row read
         self._failing = False
         self._status: str | None = None
         self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._serve, name="yafsdp-tracking", daemon=True)
+        self._thread = threading.Thread(target=self._send_loop, name="yafsdp-tracking", daemon=True)
 
     @property
     def delivered(self) -> bool:
         """Whether this server is known to hold every row."""
-        return self._state["delivered"] == self._receipt()
+        return self._state["delivered"] == self._delivery_record()
 
-    def _receipt(self) -> list[object]:
+    def _delivery_record(self) -> list[object]:
         path = self._run_dir / METRICS_FILE
         size = path.stat().st_size if path.exists() else 0
         return [without_password(self._uri), self._experiment, size]
 
     def hint(self) -> str:
-        """Where to look at the run."""
+        """Returns a line that tells the user where to view the run."""
         if self._uri.startswith(("http://", "https://")):
             return f"MLflow: {without_password(self._uri)}, experiment {self._experiment}"
         return f"MLflow: mlflow ui --backend-store-uri {shlex.quote(without_password(self._uri))}"
@@ -118,28 +118,28 @@ class Tracker:
         )
         logger.warning("%s", without_password(message))
 
-    def _serve(self) -> None:
+    def _send_loop(self) -> None:
         while True:
-            status = self._status  # read first: rows written before `close` must be in this round
+            status = self._status  # Read this first, so that all rows before `close` are sent.
             try:
-                self._round(status)
+                self._send_pending(status)
                 self._failing = False
             except Exception as error:  # whatever MLflow's many stores and clients raise
                 if not self._failing:
                     self._warn(" ".join(str(error).split())[:300])
                 # A request that timed out may still have been stored, so ask again what is there.
-                self._failing, self._run_id, self._last = True, "", None
+                self._failing, self._run_id, self._last_row = True, "", None
             if status:
                 return
             self._closing.wait(RETRY_S if self._failing else POLL_S)
 
-    def _round(self, status: str | None) -> None:
+    def _send_pending(self, status: str | None) -> None:
         if not self._run_id:
             self._connect()
         self._send_rows()
         if status:
             self._client.set_terminated(self._run_id, status)
-            self._store_state(delivered=self._receipt())
+            self._store_state(delivered=self._delivery_record())
 
     def _connect(self) -> None:
         from mlflow import MlflowClient
@@ -151,36 +151,37 @@ class Tracker:
         run_id = run.info.run_id
         self._client.update_run(run_id, status="RUNNING")
         self._send_params(run)
-        self._sent = {name: {} for name in _WITNESSES}
-        for name in set(_WITNESSES) & set(run.data.metrics):
+        self._sent = {name: {} for name in _MARKER_METRICS}
+        for name in set(_MARKER_METRICS) & set(run.data.metrics):
             for point in self._client.get_metric_history(run_id, name):
                 self._sent[name].setdefault(point.step, []).append(point.value)
         self._store_state(run_id=run_id)
         self._run_id = run_id
 
     def _create_database(self) -> None:
-        """Builds the local store under another name: one whose migrations were cut never opens."""
+        """Builds the local store under a temporary name, as a half-migrated one never opens."""
         from mlflow import MlflowClient
 
         path = self._run_dir / "mlflow.db"
         if self._uri == local_uri(self._run_dir) and not path.exists():
-            for scrap in self._run_dir.glob("mlflow.db.partial-*"):
-                scrap.unlink()
+            for leftover in self._run_dir.glob("mlflow.db.partial-*"):
+                leftover.unlink()
             suffix = f".partial-{uuid.uuid4().hex[:8]}"
             MlflowClient(self._uri + suffix).search_experiments(max_results=1)
             path.with_name(path.name + suffix).rename(path)
 
     def _find_run(self) -> Any:
-        """By our own tag, which unlike MLflow's id is stored before the run is created."""
+        """Finds or creates the run by our own tag, which we store before the run exists."""
         client, key = self._client, self._state["key"]
         experiment = client.get_experiment_by_name(self._experiment)
-        identity = (
+        experiment_id = (
             experiment.experiment_id if experiment else client.create_experiment(self._experiment)
         )
-        if found := client.search_runs([identity], f"tags.`{RUN_TAG}` = '{key}'", max_results=1):
+        query = f"tags.`{RUN_TAG}` = '{key}'"
+        if found := client.search_runs([experiment_id], query, max_results=1):
             return found[0]
         return client.create_run(
-            identity, tags={RUN_TAG: key}, run_name=self._run_dir.resolve().name
+            experiment_id, tags={RUN_TAG: key}, run_name=self._run_dir.resolve().name
         )
 
     def _send_params(self, run: Any) -> None:
@@ -205,20 +206,20 @@ class Tracker:
             return
         with path.open("rb") as file:
             start = 0
-            if self._last:
-                file.seek(self._last[0])
-                row, end = next(whole_rows(file), (None, 0))
-                start = end if row == self._last[1] else 0  # else a resume cut the file back
+            if self._last_row:
+                file.seek(self._last_row[0])
+                row, end = next(complete_rows(file), (None, 0))
+                start = end if row == self._last_row[1] else 0  # 0 if a resume truncated the file
                 file.seek(start)
-            for row, end in whole_rows(file):
-                self._last, start = (start, row), end
+            for row, end in complete_rows(file):
+                self._last_row, start = (start, row), end
                 yield row
 
     def _is_sent(self, step: int, values: dict[str, float]) -> bool:
-        """A step that is redone after a crash is sent again only if it went another way."""
+        """A step that is redone after a crash is sent again only if its losses differ."""
         return all(
             any(_same(values[name], sent) for sent in self._sent[name].get(step, ()))
-            for name in _WITNESSES
+            for name in _MARKER_METRICS
             if name in values
         )
 
@@ -235,12 +236,12 @@ class Tracker:
                 self._client.log_batch(self._run_id, batch, synchronous=True)
                 batch = []
             batch += [Metric(name, value, time_ms, step) for name, value in values.items()]
-            for name in set(_WITNESSES) & set(values):
+            for name in set(_MARKER_METRICS) & set(values):
                 self._sent[name].setdefault(step, []).append(values[name])
         if batch:
             self._client.log_batch(self._run_id, batch, synchronous=True)
 
 
 def _same(first: float, second: float) -> bool:
-    """Equal but for the rounding that another number of ranks brings."""
+    """Whether two losses are equal, up to the rounding that another number of ranks causes."""
     return math.isclose(first, second, rel_tol=1e-3) or (math.isnan(first) and math.isnan(second))

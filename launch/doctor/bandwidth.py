@@ -6,31 +6,31 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-# A slow rank is slow with every partner, a healthy one with that rank only. Three rounds give
+# A slow rank is slow with every partner, and a healthy one only with that rank. Three rounds give
 # each rank two partners even where it sits one round out.
 ROUNDS = 3
 
 
 def partner(rank: int, world_size: int, per_node: int, round_: int) -> int | None:
-    """The rank that `rank` exchanges with in this round: on another node, if there is one."""
+    """Returns `rank`'s peer in this round, on another node if there is one; None to sit out."""
     if per_node == world_size:
         per_node = 1
     nodes = world_size // per_node
     node, local = divmod(rank, per_node)
-    # A round-robin tournament. With an even count, the last node plays whoever would sit out.
-    circle = nodes if nodes % 2 else nodes - 1
-    sitting_out = round_ * (circle + 1) // 2 % circle  # twice this is the round, on the circle
-    other = sitting_out if node == circle else (round_ - node) % circle
+    # Nodes pair up round-robin. With an even count, the last node takes the one that would sit out.
+    rotating = nodes if nodes % 2 else nodes - 1
+    sitting_out = round_ * (rotating + 1) // 2 % rotating  # half of round_, modulo `rotating`
+    other = sitting_out if node == rotating else (round_ - node) % rotating
     if other == node:
-        if circle == nodes:
+        if rotating == nodes:
             return None
-        other = circle
-    shift = round_ if node < other else -round_  # so that two nodes also vary their pairs
+        other = rotating
+    shift = round_ if node < other else -round_  # This varies the pairs between two nodes too.
     return other * per_node + (local + shift) % per_node
 
 
 def _best_time(operation: Callable[[], object], device: torch.device, repeats: int) -> float:
-    """The first call also connects and waits for latecomers, so it does not count."""
+    """Returns the best time. The first call is left out: it connects and waits for late ranks."""
     times = []
     for _ in range(1 + repeats):
         start = time.perf_counter()
@@ -42,7 +42,7 @@ def _best_time(operation: Callable[[], object], device: torch.device, repeats: i
 
 
 def all_reduce_rate(buffer: torch.Tensor, repeats: int) -> float:
-    """Bytes a second through this rank's link: what nccl-tests calls bus bandwidth."""
+    """Measures bytes per second through this rank's link (bus bandwidth, in nccl-tests' terms)."""
     size = dist.get_world_size()
     seconds = _best_time(lambda: dist.all_reduce(buffer), buffer.device, repeats)
     return buffer.nbytes * 2 * (size - 1) / size / seconds
@@ -57,7 +57,7 @@ def exchange(buffer: torch.Tensor, peer: int) -> None:
 
 
 def own_rate(buffer: torch.Tensor, per_node: int, repeats: int) -> float:
-    """Bytes a second each way with this rank's fastest partner.
+    """Measures bytes per second each way with this rank's fastest partner.
 
     A collective cannot show which rank is slow, since all of them wait for it.
     """

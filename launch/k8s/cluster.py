@@ -15,9 +15,9 @@ CHECKPOINTS = "/checkpoints"
 MAX_NODES = 100_000  # Kubernetes' limit on the pods of an Indexed Job
 REPLICATED_JOB = "node"
 
-# GiB of host memory for each rank: the least that a pod requests, and what is assumed for a rank's
-# process, with its libraries and batches, on top of the planned tensors.
-_LEAST_GIB, _PROCESS_GIB = 16, 4
+# GiB of host memory per rank. A pod requests at least _MIN_GIB, and a rank's process, with its
+# libraries and batches, is assumed to need _PROCESS_GIB on top of the planned tensors.
+_MIN_GIB, _PROCESS_GIB = 16, 4
 
 _LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _SUBDOMAIN = rf"{_LABEL}(\.{_LABEL})*"
@@ -39,7 +39,7 @@ class Program(StrEnum):
 
 @dataclass(frozen=True)
 class Cluster:
-    """The options of `yafsdp k8s`. Building one refuses whatever Kubernetes would."""
+    """The options of `yafsdp k8s`. The constructor refuses values that Kubernetes would reject."""
 
     name: str
     nodes: int
@@ -56,7 +56,7 @@ class Cluster:
     cpus: int | None = None
     memory: str | None = None
     env: Mapping[str, str] = field(default_factory=dict)
-    planned_host_bytes: int = 0  # of a node's tensors; 0 where there is no plan
+    planned_host_bytes: int = 0  # The size of a node's host tensors, or 0 if there is no plan.
 
     def __post_init__(self) -> None:
         if not 1 <= self.nodes <= MAX_NODES:
@@ -108,7 +108,7 @@ class Cluster:
     def memory_request(self) -> str:
         """What a pod requests, as a Kubernetes quantity."""
         planned = -(-self.planned_host_bytes // 2**30) + _PROCESS_GIB * self.ranks_per_node
-        return self.memory or f"{max(planned, _LEAST_GIB * self.ranks_per_node)}Gi"
+        return self.memory or f"{max(planned, _MIN_GIB * self.ranks_per_node)}Gi"
 
     @property
     def memory_request_bytes(self) -> int:
@@ -125,7 +125,7 @@ def _check(option: str, value: str, pattern: str, longest: int, rule: str) -> No
 
 
 def default_name(recipe: str, program: Program) -> str:
-    """A valid name from the recipe's file name, whatever that holds."""
+    """Derives a valid Kubernetes name from the recipe's file name."""
     words = "-".join(re.findall(r"[a-z0-9]+", Path(recipe).stem.lower()))
     name = words if words[:1].isalpha() else f"run-{words}"
     return name[:32].rstrip("-") + ("" if program is Program.TRAIN else f"-{program}")
@@ -136,7 +136,7 @@ def _under(volume: str, path: str) -> str:
 
 
 def place_on_volumes(recipe: Recipe) -> Recipe:
-    """The recipe with its relative inputs under /data and its relative outputs under /checkpoints.
+    """Puts the recipe's relative inputs under /data and its relative outputs under /checkpoints.
 
     `model.path` and `data.tokenizer` stay as they are, since a relative one may be a hub id.
     """
@@ -153,7 +153,7 @@ def place_on_volumes(recipe: Recipe) -> Recipe:
 
 
 def path_warnings(recipe: Recipe, cluster: Cluster) -> Iterator[str]:
-    """A line for each path of a placed recipe that lies on no volume of the pods."""
+    """Yields a warning for each path that `place_on_volumes` left outside the pods' volumes."""
     claims = {DATA: cluster.data_claim, CHECKPOINTS: cluster.checkpoint_claim}
     mounted = [volume for volume, claim in claims.items() if claim]
     data = recipe.data

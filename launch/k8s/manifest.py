@@ -1,4 +1,4 @@
-"""Renders the Kubernetes objects that run a recipe. Pure: nothing here talks to a cluster."""
+"""Renders the Kubernetes objects that run a recipe. Nothing here talks to a cluster."""
 
 import json
 import re
@@ -18,7 +18,7 @@ RETRIES = 10
 MAX_RECIPE_BYTES = 250_000
 
 _CONTAINER = "yafsdp"
-_USER = 1000  # the image's
+_USER_ID = 1000  # The user that docker/Dockerfile creates.
 _GPU = "nvidia.com/gpu"
 
 Object = dict[str, Any]
@@ -39,14 +39,14 @@ _Dumper.add_representer(str, _Dumper.represent_str)
 
 
 def render(recipe: Recipe, cluster: Cluster) -> str:
-    """One YAML file for `kubectl apply`. The recipe's paths are those inside the pods."""
+    """Returns one YAML file for `kubectl apply`. The recipe's paths are those inside the pods."""
     objects = [_config_map(recipe, cluster)]
     if cluster.jobset:
         objects.append(_jobset(recipe, cluster))
     else:
         objects += [_service(cluster)] if cluster.nodes > 1 else []
         objects.append(_workload("batch/v1", "Job", cluster, _job_spec(recipe, cluster)))
-    return _head(recipe, cluster) + _dump(*objects)
+    return _header_comment(recipe, cluster) + _dump(*objects)
 
 
 def _dump(*documents: Object) -> str:
@@ -54,7 +54,7 @@ def _dump(*documents: Object) -> str:
     return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, width=1_000)
 
 
-def _head(recipe: Recipe, cluster: Cluster) -> str:
+def _header_comment(recipe: Recipe, cluster: Cluster) -> str:
     """The comment that lists what a user must set."""
     target = "the compare target of " if cluster.program is Program.COMPARE else ""
     rows = [("image", cluster.image, f"{target}docker/Dockerfile, pushed to your registry")]
@@ -75,7 +75,7 @@ def _head(recipe: Recipe, cluster: Cluster) -> str:
     lines = [
         f"Rendered by `yafsdp k8s`: {cluster.program} on {cluster.nodes} x "
         f"{cluster.gpus_per_node} GPUs. Set these, then `kubectl apply -f` this file:",
-        # As JSON, a user's line break cannot end the comment.
+        # Values are written as JSON, so that a line break in one cannot end the comment.
         *(f"  {what:<10} {json.dumps(value):<32} {meaning}" for what, value, meaning in rows),
     ]
     if cluster.checkpoint_claim or cluster.data_claim:
@@ -127,7 +127,7 @@ def _workload(api_version: str, kind: str, cluster: Cluster, spec: Object) -> Ob
 
 
 def _retries(cluster: Cluster) -> int:
-    """Only training survives the loss of a pod; any other program's peers would wait in vain."""
+    """Only training survives the loss of a pod; in other programs, the peers would wait in vain."""
     return RETRIES if cluster.program is Program.TRAIN else 0
 
 
@@ -193,16 +193,16 @@ def _pod_spec(recipe: Recipe, cluster: Cluster) -> Object:
         "restartPolicy": "Never",
         "subdomain": cluster.name,
         "terminationGracePeriodSeconds": GRACE_PERIOD_S,
-        # The pod's own init is then PID 1: it reaps orphans, and SIGTERM always reaches us.
+        # This makes the pod's own init PID 1, so orphans are reaped and SIGTERM always reaches us.
         "shareProcessNamespace": True,
         "automountServiceAccountToken": False,
         # A Service named mlflow would otherwise set MLFLOW_PORT and others in every pod.
         "enableServiceLinks": False,
         "securityContext": {
             "runAsNonRoot": True,
-            "runAsUser": _USER,
-            "runAsGroup": _USER,
-            "fsGroup": _USER,
+            "runAsUser": _USER_ID,
+            "runAsGroup": _USER_ID,
+            "fsGroup": _USER_ID,
             "fsGroupChangePolicy": "OnRootMismatch",
             "seccompProfile": {"type": "RuntimeDefault"},
         },
@@ -241,7 +241,7 @@ def _container(recipe: Recipe, cluster: Cluster) -> Object:
     return {
         "name": _CONTAINER,
         "image": cluster.image,
-        "command": [_literal(word) for word in _command(recipe, cluster)],
+        "command": [_escape_dollars(word) for word in _command(recipe, cluster)],
         "workingDir": CHECKPOINTS,
         "env": _environment(cluster),
         **({"envFrom": secret} if cluster.secret else {}),
@@ -265,7 +265,7 @@ def _command(recipe: Recipe, cluster: Cluster) -> list[str]:
     return ["yafsdp", str(cluster.program), file]
 
 
-def _literal(text: str) -> str:
+def _escape_dollars(text: str) -> str:
     """The kubelet expands $(NAME) in commands and variables, and turns $$ into $."""
     return text.replace("$", "$$")
 
@@ -281,9 +281,10 @@ def _environment(cluster: Cluster) -> list[Object]:
         }
         index = {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}
         from_pod = [{"name": "PET_NODE_RANK", "valueFrom": {"fieldRef": index}}]
-    # On the shared volume a hub model is downloaded once, not once a pod.
+    # On the shared volume a hub model is downloaded once, not by every pod.
     values |= {"HF_HOME": f"{CHECKPOINTS}/huggingface", "NCCL_DEBUG": "WARN", **cluster.env}
-    return [*from_pod, *({"name": name, "value": _literal(text)} for name, text in values.items())]
+    plain = [{"name": name, "value": _escape_dollars(text)} for name, text in values.items()]
+    return from_pod + plain
 
 
 def _resources(cluster: Cluster) -> Object:

@@ -21,7 +21,7 @@ def _keys(section: type[Section], prefix: str = "") -> list[str]:
 
 
 def _nearest_key(key: str) -> str:
-    """A key of that name in another section, else the closest spelling."""
+    """Suggests a key of the same name in another section, or else the closest spelling."""
     keys = _keys(Recipe)
     leaf = key.rpartition(".")[2].lower()
     moved = [known for known in keys if known.rpartition(".")[2] == leaf]
@@ -52,7 +52,7 @@ def shipped_recipes() -> dict[str, Path]:
 
 
 def load_recipe(path_or_name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
-    """Typed defaults, then a YAML file or shipped recipe, then `key=value` overrides."""
+    """Applies a YAML file or shipped recipe to the defaults, and then `key=value` overrides."""
     path = Path(path_or_name).expanduser()
     if not path.exists() or path.is_dir():
         shipped = shipped_recipes()
@@ -64,7 +64,7 @@ def load_recipe(path_or_name: str | Path, overrides: Sequence[str] = ()) -> Reci
     text = RecipeText(path)
     for override in overrides:
         text.override(override)
-        # Naming a model replaces the earlier choice, whichever of the two keys made that.
+        # Overriding `model.name` clears `model.path`, and the other way round.
         for given, other in (("name", "path"), ("path", "name")):
             if override.startswith(f"model.{given}=") and text.values["model"][given]:
                 text.values["model"].pop(other, None)

@@ -1,4 +1,4 @@
-"""Reads a recipe's YAML and overrides into plain values, and remembers where each key stood.
+"""Reads a recipe's YAML and overrides into plain values, and remembers where each key was set.
 
 Scalars stay text, and the recipe's types convert them. YAML 1.1 would read `1e-4` as a string,
 a folder named `1.10` as a number and a column named `no` as false.
@@ -16,7 +16,7 @@ MAX_BYTES = 1 << 20
 MAX_VALUES = 100_000  # after aliases are expanded
 MAX_DEPTH = 20
 
-_FREE_FORM = "model.config."  # no types of ours say what these values are
+_FREE_FORM = "model.config."  # The schema has no types for the values under this key.
 _TAG = "tag:yaml.org,2002:"
 
 
@@ -103,7 +103,7 @@ class RecipeText:
         if node.tag == _TAG + "null":
             return None
         if key.startswith(_FREE_FORM) and isinstance(node, yaml.ScalarNode) and not node.style:
-            return _typed(node.value)
+            return _parse_scalar(node.value)
         return node.value
 
     def _mapping(self, node: yaml.MappingNode, key: str, depth: int) -> dict[str, Any]:
@@ -124,8 +124,8 @@ class RecipeText:
         return merged | own
 
 
-def _typed(text: str) -> bool | int | float | str:
-    """A bare scalar as JSON would type it."""
+def _parse_scalar(text: str) -> bool | int | float | str:
+    """Converts an unquoted scalar to a number or a boolean if it looks like one."""
     for number in (int, float):
         with contextlib.suppress(ValueError):
             return number(text)
@@ -134,12 +134,13 @@ def _typed(text: str) -> bool | int | float | str:
 
 class _Dumper(yaml.SafeDumper):
     def represent_text(self, text: str) -> yaml.Node:
-        return self.represent_scalar(_TAG + "str", text, None if _typed(text) == text else "'")
+        style = None if _parse_scalar(text) == text else "'"
+        return self.represent_scalar(_TAG + "str", text, style)
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def dump(values: dict[str, Any]) -> str:
-    """YAML that reads back as `values`: text that looks like a number is quoted."""
+    """Returns YAML that reads back as `values`. Text that looks like a number is quoted."""
     return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)

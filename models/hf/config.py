@@ -1,4 +1,4 @@
-"""What transformers makes of a config that our LLaMA cannot stand for."""
+"""Parses and checks, through transformers, the configs that our LLaMA does not implement."""
 
 import copy
 import re
@@ -10,13 +10,13 @@ import transformers
 from yafsdp.models.errors import ModelError
 from yafsdp.models.llama.config import check_size
 
-# Listed among transformers' causal models, though a plain call lets tokens see later ones.
+# transformers lists these as causal models, but a plain call lets tokens see later ones.
 _NOT_CAUSAL = ("cpmant", "xlnet")
 _DROPOUT_KEY = re.compile(r"dropout|pdrop|jitter_noise")
 
 
 def parse(config: dict[str, Any]) -> Any:
-    """transformers' config object, for a model that can be trained as a causal LM here."""
+    """Returns transformers' config object, or raises if the model is no trainable causal LM."""
     settings = copy.deepcopy(config)
     model_type = settings.pop("model_type")
     if model_type not in transformers.CONFIG_MAPPING:
@@ -39,7 +39,7 @@ def parse(config: dict[str, Any]) -> Any:
             "set is_encoder_decoder to false"
         )
     text = parsed.get_text_config()
-    if "is_decoder" in getattr(text, "__dataclass_fields__", ()) and _sees_ahead(text):
+    if "is_decoder" in getattr(text, "__dataclass_fields__", ()) and _is_bidirectional(text):
         raise ModelError(f"this {model_type!r} model sees later tokens; it needs is_decoder: true")
     if getattr(text, "causal", True) is False:
         raise ModelError(f"this {model_type!r} model sees later tokens; it needs causal: true")
@@ -61,7 +61,7 @@ def _without_private(settings: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _sees_ahead(text: Any) -> bool:
+def _is_bidirectional(text: Any) -> bool:
     # Encoders that double as decoders also have a masked-LM head.
     return not text.is_decoder and type(text) in transformers.MODEL_FOR_MASKED_LM_MAPPING
 
@@ -98,7 +98,7 @@ def remove_dropout(parsed: Any) -> None:
 
 
 def skeleton(parsed: Any, attention: str | None = None, device: str = "meta") -> Any:
-    """transformers' model, in fp32."""
+    """Builds transformers' model in fp32, by default on the meta device."""
     try:
         with torch.device(device):
             return transformers.AutoModelForCausalLM.from_config(
@@ -107,12 +107,12 @@ def skeleton(parsed: Any, attention: str | None = None, device: str = "meta") ->
                 attn_implementation=attention,
                 trust_remote_code=False,
             )
-    except Exception as error:  # Whatever the model's constructor makes of a bad value.
+    except Exception as error:  # A bad value can make a model's constructor raise anything.
         raise ModelError(f"transformers cannot build the model: {_one_line(error)}") from None
 
 
 def count_sizes(config: dict[str, Any]) -> tuple[int, int, int]:
-    """Parameters, weights that one token is multiplied by, and layers times attention width."""
+    """Counts all parameters, the weights that multiply one token, and layers * attention width."""
     parsed = parse(config)
     model, text = skeleton(parsed), parsed.get_text_config()
     active = getattr(text, "num_experts_per_tok", None)
@@ -132,7 +132,7 @@ def count_sizes(config: dict[str, Any]) -> tuple[int, int, int]:
 
 def attention_shape(text: Any) -> tuple[int, int]:
     """The number and size of a layer's attention heads; zeros for a model without attention."""
-    # Where layers differ, transformers refuses to answer for all; the first stands for them.
+    # If the layers differ, transformers gives no value for the whole model, so use the first.
     layer = text.per_layer_config[0] if getattr(text, "is_heterogeneous", False) else text
     heads = getattr(layer, "num_attention_heads", None)
     if not isinstance(heads, int):

@@ -14,8 +14,8 @@ from yafsdp.models.errors import ModelError
 from yafsdp.models.hf import config as hf_config
 from yafsdp.models.hf import weights
 
-# Families that mix tokens only through transformers' attention interface, and hand it all that
-# shapes their attention. The tests compare each with its own eager code, document by document.
+# These families mix tokens only through transformers' attention interface, and pass it all their
+# attention options. The tests compare each with its own eager code, document by document.
 PACKED_MODEL_TYPES = frozenset(
     {
         "cohere",
@@ -84,8 +84,8 @@ class TransformersLM(CausalLM):
         self._max_positions = hf_config.max_positions(parsed)
         self.packed = pack and parsed.model_type in PACKED_MODEL_TYPES
         self.hf = hf_config.skeleton(parsed, self._choose_attention(text))
-        self.hf.loss_function = self._no_loss
-        self._asks_for_loss = True
+        self.hf.loss_function = self._zero_loss
+        self._uses_loss_function = True
         self._auxiliary_loss: Tensor | None = None
         self._block_names = weights.block_names(self.hf)
 
@@ -98,7 +98,7 @@ class TransformersLM(CausalLM):
                 f"this {self._parsed.model_type!r} model uses transformers' own attention; "
                 f"set attention to 'auto', not {self._attention!r}"
             )
-        # transformers' SDPA path drops the cap on attention logits without a word.
+        # transformers' SDPA path silently drops the cap on attention logits.
         return "eager" if getattr(text, "attn_logit_softcapping", None) else None
 
     def recompute_blocks(self, count: int) -> None:
@@ -141,17 +141,18 @@ class TransformersLM(CausalLM):
         return logits[cu_seqlens[1:] - 1] if last_only else logits
 
     def _logits(self, rows: Tensor, inputs: dict[str, Any], training: bool) -> Tensor:
-        """The model's own logits, with any cap or scale applied, and its extra loss set aside.
+        """Returns the model's logits, with any cap or scale applied, and stores its auxiliary loss.
 
         Given labels, a model returns `loss_function(...)` plus its own terms. Our loss function
         returns 0, so what comes back is exactly those terms, whatever the family calls them.
         """
-        asks, self._asks_for_loss = training and self._asks_for_loss, self._asks_for_loss
-        if asks:
-            inputs["labels"], self._asks_for_loss = rows, False
+        pass_labels = training and self._uses_loss_function
+        if pass_labels:
+            inputs["labels"] = rows
+            self._uses_loss_function = False  # `_zero_loss` sets it again if the model calls it.
         output = self.hf(input_ids=rows, use_cache=False, return_dict=True, **inputs)
         self._auxiliary_loss = None
-        if asks and self._asks_for_loss:
+        if pass_labels and self._uses_loss_function:
             self._auxiliary_loss = output.loss if output.loss.requires_grad else None
         elif training and isinstance(getattr(output, "aux_loss", None), Tensor):
             raise ModelError(
@@ -160,9 +161,9 @@ class TransformersLM(CausalLM):
             )
         return output.logits
 
-    def _no_loss(self, logits: Tensor, *_: Any, **__: Any) -> Tensor:
+    def _zero_loss(self, logits: Tensor, *_: Any, **__: Any) -> Tensor:
         # A family that never calls this has its cross-entropy built in, and gets no more labels.
-        self._asks_for_loss = True
+        self._uses_loss_function = True
         return logits.new_zeros((), dtype=torch.float32)
 
     def pop_auxiliary_loss(self) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""The shape of our LLaMA, and which Hugging Face configs it can stand for."""
+"""The shape of our LLaMA, and which Hugging Face configs it implements."""
 
 import math
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from typing import Any
 
 from yafsdp.models.errors import ModelError
 
-# Far above any real model; a mistyped size is refused before anything is built.
+# These are far above any real model. They catch a mistyped size before anything is built.
 _LIMITS = {
     "vocab_size": 2**24,
     "hidden_size": 2**18,

@@ -112,8 +112,8 @@ class Block(nn.Module):
             q, k, v = self._before_attention(x, packing.cos, packing.sin)
             return self._after_attention(x, attend(q, k, v, packing).flatten(1))
         before, after = self._compiled
-        q, k, v = before(self, *_any_token_count(x, packing.cos, packing.sin))
-        return after(self, *_any_token_count(x, attend(q, k, v, packing).flatten(1)))
+        q, k, v = before(self, *_mark_tokens_dynamic(x, packing.cos, packing.sin))
+        return after(self, *_mark_tokens_dynamic(x, attend(q, k, v, packing).flatten(1)))
 
     def _before_attention(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
         x, layers, heads = self.input_layernorm(x), self.self_attn, (-1, self.head_dim)
@@ -127,7 +127,7 @@ class Block(nn.Module):
         return x + self.mlp(normed)
 
 
-def _any_token_count(*tensors: Tensor) -> tuple[Tensor, ...]:
+def _mark_tokens_dynamic(*tensors: Tensor) -> tuple[Tensor, ...]:
     # torch has no public way to make just one dimension dynamic from the first call.
     for tensor in tensors:
         torch._dynamo.maybe_mark_dynamic(tensor, 0)
@@ -161,7 +161,7 @@ def rotary_frequencies(config: LlamaConfig) -> Tensor:
     if config.rope_type == "linear":
         return frequencies / scaling["factor"]
     if config.rope_type == "llama3":
-        # Waves that turn often within the original context keep their speed; slow ones stretch.
+        # Frequencies with many turns within the original context are kept; low ones are divided.
         turns = scaling["original_max_position_embeddings"] / (2 * math.pi / frequencies)
         low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
         kept = ((turns - low) / (high - low)).clamp(0, 1)
@@ -180,7 +180,7 @@ class Llama(CausalLM):
         self.head = Head(config, ops)
         if config.tie_word_embeddings:
             self.head.weight = self.embed_tokens.weight
-        # Not a buffer: `to_empty` would wipe it, and `.to(bfloat16)` would round it.
+        # This is not a buffer, because `to_empty` would wipe it and `.to(bfloat16)` would round it.
         self._frequencies: dict[torch.device, Tensor] = {}
 
     def forward(
@@ -214,7 +214,7 @@ class Llama(CausalLM):
         return list(self.layers)
 
     def units_unread_in_backward(self) -> list[nn.Module]:
-        # A lookup's backward reads only the tokens. A head that is tied to it gathers for itself.
+        # A lookup's backward reads only the tokens. A tied head does its own all-gather.
         return [self.embed_tokens]
 
     def recompute_blocks(self, count: int) -> None:

@@ -1,4 +1,4 @@
-"""The operations of our LLaMA, as our kernels or as the plain PyTorch that anyone would write."""
+"""The operations of our LLaMA, in two versions: our kernels and plain PyTorch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from yafsdp import kernels
+from yafsdp.kernels.activation import swiglu_reference
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,6 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = N
     return normed if residual is None else (normed, total)
 
 
-def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return F.silu(gate) * up
-
-
 def _rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     cos, sin = cos[:, None], sin[:, None]
 
@@ -50,7 +47,7 @@ def _linear_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor) -> Te
 def select_ops(fused: bool) -> Ops:
     """Our kernels, which also write weight gradients into the engine's buffer, or plain ops."""
     if not fused:
-        return Ops(F.linear, F.embedding, _rms_norm, _swiglu, _rope, _linear_cross_entropy)
+        return Ops(F.linear, F.embedding, _rms_norm, swiglu_reference, _rope, _linear_cross_entropy)
     return Ops(
         kernels.linear,
         kernels.embedding,

@@ -1,4 +1,4 @@
-"""Each template here has a habit of one family of published models."""
+"""Each template here imitates a quirk of one family of published models."""
 
 import random
 

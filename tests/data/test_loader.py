@@ -11,7 +11,7 @@ import torch
 
 from tests.data.support import EOS, byte_stream, corpus_of, texts, write_jsonl
 from yafsdp.data import IGNORE, Corpus, Loader, eval_batches, order, pack
-from yafsdp.data.loader import deal
+from yafsdp.data.loader import assign
 
 
 def steps(corpus, count, batch=6, micro=1, rank=0, ranks=1, start=0, seed=0):
@@ -124,7 +124,7 @@ def test_evaluation_has_each_sample_once_and_equal_ranks(tmp_path, objective, ro
 
 def test_ranks_get_like_amounts_of_work():
     lengths = [100, 1, 90, 2, 80, 3, 70, 4]
-    work = [[sum(lengths[i] for i in batch) for batch in deal(lengths, 2, r, 2)] for r in (0, 1)]
+    work = [[sum(lengths[i] for i in batch) for batch in assign(lengths, 2, r, 2)] for r in (0, 1)]
     assert work == [[170, 5], [170, 5]]
 
 

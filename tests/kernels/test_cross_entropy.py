@@ -96,7 +96,7 @@ def test_a_target_outside_the_vocabulary_is_not_silent(everywhere, target):
     everywhere(_outside, target)
 
 
-class _Watch(TorchDispatchMode):
+class _OpRecorder(TorchDispatchMode):
     largest = matmuls = 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
@@ -110,7 +110,7 @@ class _Watch(TorchDispatchMode):
 def test_llama3_logits_are_held_one_slice_at_a_time(tokens, slices):
     hidden, weight = torch.empty(tokens, 64, device="meta"), torch.empty(128_256, 64, device="meta")
     targets = torch.empty(tokens, dtype=torch.int64, device="meta")
-    with _Watch() as watch:
+    with _OpRecorder() as watch:
         function = functools.partial(kernels.linear_cross_entropy, targets=targets)
         results(function, [hidden, weight], [hidden[:, 0]])
     assert watch.largest <= 2**27

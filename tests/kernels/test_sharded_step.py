@@ -26,7 +26,7 @@ def _train(device, dtype, quantize):
         yafsdp.fully_shard(unit, mesh=mesh, mp_policy=policy)
     model.set_engine_options(quantize_gathers=quantize)
     model.to_empty(device=device).init_weights(0)
-    # With a large eps the update is smooth in the gradient, so rounding stays rounding.
+    # With a large eps the update is smooth in the gradient, so rounding errors stay small.
     optimizer = yafsdp.AdamW(model.parameters(), lr=0.1, eps=0.1, max_grad_norm=0.5)
 
     def whole(tensors):

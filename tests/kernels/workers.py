@@ -1,4 +1,4 @@
-"""Processes of their own for Triton, which reads TRITON_INTERPRET once, on import."""
+"""Runs Triton in separate processes, because it reads TRITON_INTERPRET only once, on import."""
 
 import contextlib
 import multiprocessing

@@ -27,7 +27,7 @@ def config(model_type="llama", **changes):
 
 
 def make(spec, seed=0, **options):
-    """A model initialised in memory that held NaN."""
+    """Builds a model in NaN-filled memory, so that a tensor that is not initialised shows."""
     if isinstance(spec, dict):
         spec = models.from_hf_config(spec)
     model = models.build(spec, **options).to_empty(device="cpu")

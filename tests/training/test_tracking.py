@@ -1,4 +1,4 @@
-"""Against real MLflow stores and servers, all on loopback."""
+"""Tests the tracker against real MLflow stores and servers, all on loopback."""
 
 import contextlib
 import http.server
@@ -73,8 +73,8 @@ def test_a_resumed_run_is_one_run_with_each_step_once(tmp_path, warnings):
     second = Tracker(folder, uri, "yafsdp", {"train.steps": 702})
     assert second.delivered
     second.start()
-    wait_for(lambda: second._last and second._last[1]["step"] == 700, "the file to be read")
-    log(folder, 697, [698.0001, 699.0, 0.25, 701.0, math.inf], time=2)  # step 700 went another way
+    wait_for(lambda: second._last_row and second._last_row[1]["step"] == 700, "the last row")
+    log(folder, 697, [698.0001, 699.0, 0.25, 701.0, math.inf], time=2)  # step 700 has another loss
     second.close("FINISHED")
 
     run, history = only_run(uri)

@@ -1,4 +1,4 @@
-"""A really slow link: a network namespace for each node, on a bridge, behind token buckets."""
+"""Makes a slow link from a network namespace for each node, a bridge and token buckets."""
 
 import contextlib
 import ctypes
@@ -36,7 +36,7 @@ def shaped_link(nodes: int, mbit: float) -> Iterator[list[str]]:
     if nodes > MAX_NODES:
         raise UsageError(f"--link takes at most {MAX_NODES} nodes; group the ranks with --nodes")
     switch, *hosts = (f"yafsdp-{os.getpid()}-{name}" for name in ("switch", *range(nodes)))
-    # A bucket of 8 ms at full rate; one direction each, so both ends of a cable have one.
+    # The bucket holds 8 ms at full rate. It limits only sending, so both ends of a veth get one.
     bucket = f"root tbf rate {mbit:f}mbit burst {max(int(mbit * 1000), 65536)} latency 50ms"
     with contextlib.ExitStack() as held:
         with contextlib.ExitStack() as named:
@@ -71,8 +71,8 @@ def enter(namespace: str) -> None:
 
 
 def sent_bytes() -> int:
-    """What the calling thread's node has sent over its link so far, headers included."""
+    """Returns the bytes that the calling thread's node has sent over its link, with headers."""
     # Unlike /sys/class/net, this file follows the thread into its namespace.
     lines = Path("/proc/thread-self/net/dev").read_text().splitlines()
     counters = {name.strip(): rest for name, _, rest in (line.partition(":") for line in lines)}
-    return int(counters[INTERFACE].split()[8])  # Eight counters of reception come first.
+    return int(counters[INTERFACE].split()[8])  # The eight receive counters come first.

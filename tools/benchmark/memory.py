@@ -28,7 +28,7 @@ class _MallInfo(ctypes.Structure):
 
 
 class CudaMeter:
-    """The caching allocator's own peaks."""
+    """Reads the peaks that CUDA's caching allocator records."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -48,7 +48,7 @@ class CudaMeter:
 
 
 class HostMeter:
-    """Bytes above what the process held when the meter was made."""
+    """Measures host memory, in bytes above what the process held when the meter was made."""
 
     def __init__(self) -> None:
         libc = ctypes.CDLL(None)
@@ -76,11 +76,11 @@ class HostMeter:
         return info.uordblks + info.hblkhd
 
     def peak(self) -> int:
-        """The most that was resident, which includes what malloc keeps after it is freed."""
+        """Returns the peak resident size, which includes what malloc keeps after it is freed."""
         return self._high_water() - self._resident_before
 
     def live_peak(self, step: Callable[[], object]) -> int | None:
-        """The most that was allocated and not yet freed during `step`, which this slows down.
+        """Returns the peak of allocated bytes during `step`. Sampling slows the step down.
 
         Asking malloc sees the tensors of gloo's threads too, which no hook of torch's does.
         """

@@ -1,4 +1,4 @@
-"""Keeps a comparison: as JSON, as a plot and as an MLflow run."""
+"""Saves a comparison as JSON, as a plot and as an MLflow run."""
 
 import json
 import math
@@ -23,7 +23,7 @@ def _finite(value: Any) -> Any:
 
 
 def write_json(path: Path, cases: list[dict[str, Any]]) -> None:
-    """The first case at the top level, and in a sweep every case under `sweep`."""
+    """Writes the first case at the top level. A sweep also has every case under `sweep`."""
     result = {"version": 1, **cases[0], **({"sweep": cases} if len(cases) > 1 else {})}
     path.write_text(json.dumps(_finite(result), indent=1) + "\n")
 
@@ -34,7 +34,7 @@ def _rows(case: dict[str, Any]) -> dict[str, Any]:
 
 
 def write_plot(path: Path, cases: list[dict[str, Any]]) -> None:
-    """Step time with its quartiles beside peak memory, one row of charts for each case."""
+    """Plots step time with its quartiles beside peak memory, in one row of charts for each case."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 0.5 + 2.6 * len(cases)), layout="constrained")
@@ -62,7 +62,7 @@ def write_plot(path: Path, cases: list[dict[str, Any]]) -> None:
 def log_to_mlflow(
     tracking: Tracking, folder: Path, cases: list[dict[str, Any]], files: list[Path]
 ) -> str:
-    """One run for each case; returns the tracking URI."""
+    """Logs one run for each case, and returns the tracking URI."""
     for name, value in MLFLOW_DEFAULTS.items():
         os.environ.setdefault(name, value)
     from mlflow import MlflowClient

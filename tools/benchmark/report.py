@@ -1,4 +1,4 @@
-"""From the rounds' raw figures to medians, comparisons, a verdict on the losses, and a table."""
+"""Turns the rounds' raw figures into medians, comparisons, a check of the losses and a table."""
 
 import math
 import statistics
@@ -19,7 +19,7 @@ Row = dict[str, Any]
 
 
 def summarise(rounds: Sequence[Row], timed_steps: int) -> Row:
-    """The figures of one engine, from rounds that end with their timed steps."""
+    """Computes one engine's figures. Only the last `timed_steps` of each round count for speed."""
     times = [part["seconds"][-timed_steps:] for part in rounds]
     every = [seconds for part in times for seconds in part]
     low, _, high = statistics.quantiles(every, method="inclusive") if len(every) > 1 else every * 3
@@ -34,34 +34,34 @@ def summarise(rounds: Sequence[Row], timed_steps: int) -> Row:
     }
 
 
-def judge_losses(rows: Mapping[str, Row], tolerance: float) -> list[str]:
+def check_losses(rows: Mapping[str, Row], tolerance: float) -> list[str]:
     """Adds `loss_gap` to each row that has losses; returns the names of those that are too far."""
     curves = {name: row["losses"] for name, row in rows.items() if row.get("losses")}
     middle = [
         statistics.median([loss for loss in step if math.isfinite(loss)] or [math.nan])
         for step in zip(*curves.values(), strict=True)
     ]
-    strays = []
+    disagreeing = []
     for name, losses in curves.items():
         gaps = [abs(loss - centre) for loss, centre in zip(losses, middle, strict=True)]
         rows[name]["loss_gap"] = max(gaps) if all(map(math.isfinite, gaps)) else math.inf
         if not all(g <= tolerance * max(1, abs(c)) for g, c in zip(gaps, middle, strict=True)):
-            strays.append(name)
-    return strays
+            disagreeing.append(name)
+    return disagreeing
 
 
 def time_cut(ours: Row, theirs: Row) -> Row:
-    """The share of their step time that we save: by medians, and in the worst and best round."""
+    """Returns the share of their step time that we save, by medians and in the extreme rounds."""
     cuts = [1 - a / b for a, b in zip(ours["round_step_s"], theirs["round_step_s"], strict=True)]
     return {"median": 1 - ours["step_s"] / theirs["step_s"], "rounds": [min(cuts), max(cuts)]}
 
 
 def compare(rows: Mapping[str, Row], tolerance: float) -> Row:
-    """The verdict and the ratios of one case. A void result has no ratios."""
+    """Checks one case's losses and computes its ratios. If the losses disagree, it has none."""
     ran = {name: row for name, row in rows.items() if "error" not in row}
-    strays = judge_losses(ran, tolerance)
-    result: Row = {"valid": not strays, "disagreeing": strays}
-    if strays or OURS not in ran:
+    disagreeing = check_losses(ran, tolerance)
+    result: Row = {"valid": not disagreeing, "disagreeing": disagreeing}
+    if disagreeing or OURS not in ran:
         return result
     ours = ran[OURS]
     result["time_cut"] = {n: time_cut(ours, ran[n]) for n in ENGINES if n in ran and n != OURS}
@@ -85,14 +85,14 @@ def _mib(count: int | None, decimals: int = 0) -> str:
     return "" if count is None else f"{count / 2**20:,.{decimals}f}"
 
 
-def _cut(cut: Row | None) -> str:
+def _format_cut(cut: Row | None) -> str:
     if cut is None:
         return ""
     return f"{cut['median']:.0%} ({cut['rounds'][0]:.0%} to {cut['rounds'][1]:.0%})"
 
 
 def table(case: Row) -> str:
-    """One case as a Markdown table, with what follows from it."""
+    """Formats one case as a Markdown table, followed by its findings."""
     rows = case["engines"] | case["references"]
     lines = [
         ["engine", "step ms", "quartiles", "yafsdp saves", "peak MiB", "live MiB", "loss gap"],
@@ -106,7 +106,7 @@ def table(case: Row) -> str:
                     name,
                     f"{1e3 * row['step_s']:,.1f}",
                     " to ".join(f"{1e3 * seconds:,.1f}" for seconds in row["step_s_quartiles"]),
-                    _cut(case.get("time_cut", {}).get(name)),
+                    _format_cut(case.get("time_cut", {}).get(name)),
                     _mib(row.get("peak_bytes")),
                     _mib(row.get("peak_live_bytes")),
                     f"{row['loss_gap']:.1e}" if "loss_gap" in row else "",
@@ -129,7 +129,7 @@ def _findings(case: Row, rows: Mapping[str, Row]) -> list[str]:
         kind = "peak" if key == "peak_bytes" else "live"
         lines.append(f"yafsdp's {kind} memory is {ratio['ratio']:.2f}x that of {ratio['of']}.")
     if "kernels_time_cut" in case:
-        lines.append(f"Our model kernels save a further {_cut(case['kernels_time_cut'])}.")
+        lines.append(f"Our model kernels save a further {_format_cut(case['kernels_time_cut'])}.")
     ours, floor = rows.get(OURS, {}), rows.get(FLOOR, {})
     if "step_s" in ours and "step_s" in floor:
         lines.append(f"yafsdp takes {ours['step_s'] / floor['step_s']:.2f}x the floor's time.")
@@ -145,6 +145,6 @@ def _findings(case: Row, rows: Mapping[str, Row]) -> list[str]:
 
 
 def succeeded(case: Row) -> bool:
-    """Whether losses agree and something ran. A failing peer is only a row; our failing is not."""
+    """Whether the losses agree, something ran and yafsdp did not fail. Other engines may fail."""
     failed = {n: "error" in row for n, row in (case["engines"] | case["references"]).items()}
     return case["valid"] and not (failed.get(OURS) or failed.get(KERNELS) or all(failed.values()))

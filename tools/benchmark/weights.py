@@ -16,7 +16,7 @@ from yafsdp.checkpoint.hf.importer import stored_weights
 def starting_values(
     case: Case, twin: models.CausalLM, device: torch.device
 ) -> Iterator[tuple[str, Tensor]]:
-    """Whole base weights and adapters of the meta model `twin`, as `yafsdp train` starts them."""
+    """Yields the unsharded weights and adapters that `yafsdp train` would give the model `twin`."""
     seed = case.recipe.train.seed
     base = twin.initial_weights(seed, device)
     if case.spec.source:
@@ -31,16 +31,16 @@ def _stored_values(twin: models.CausalLM, folder: Path) -> Iterator[tuple[str, T
 
 
 class Filler:
-    """Turns the meta tensors of `model` into real ones as a peer is about to wrap them."""
+    """Materializes the meta tensors of `model`, each just before another engine wraps it."""
 
     def __init__(
         self, model: models.CausalLM, values: Iterator[tuple[str, Tensor]], device: torch.device
     ) -> None:
         self._values, self._device = values, device
-        self._early: dict[str, Tensor] = {}
+        self._read_ahead: dict[str, Tensor] = {}
         self._made: dict[str, nn.Parameter] = {}
         self.matrices: set[int] = set()
-        """The ids of the parameters that were matrices before a peer flattened them."""
+        """The ids of the parameters that were matrices before an engine flattened them."""
         for module in model.modules():
             for name, buffer in list(module.named_buffers(recurse=False)):
                 setattr(module, name, torch.empty_like(buffer, device=device))
@@ -49,10 +49,10 @@ class Filler:
         self._names = {tensor: name for name, tensor in named.items()}
 
     def _take(self, wanted: str) -> Tensor:
-        while wanted not in self._early:
+        while wanted not in self._read_ahead:
             name, value = next(self._values)
-            self._early[name] = value
-        return self._early.pop(wanted)
+            self._read_ahead[name] = value
+        return self._read_ahead.pop(wanted)
 
     def fill(self, root: nn.Module, dtype: torch.dtype | None = None) -> None:
         """Fills what is still empty below `root`, keeping ties, in `dtype` if it is given."""
@@ -70,11 +70,11 @@ class Filler:
                 setattr(module, attribute, self._made[name])
                 if old.ndim >= 2:
                     self.matrices.add(id(self._made[name]))
-        self._made.clear()  # A peer that replaces parameters must be able to free these.
+        self._made.clear()  # An engine that replaces parameters must be able to free these.
 
 
 def peer_units(model: models.CausalLM) -> list[nn.Module]:
-    """The model's units, less those that share a weight, which peers take only in one unit."""
+    """Returns the units with no tied weight, as other engines need such a weight in one unit."""
     seen: set[Tensor] = set()
     tied: set[Tensor] = set()
     for _, parameter in model.named_parameters(remove_duplicate=False):
