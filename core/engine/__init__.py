@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 
+from yafsdp.engine import operators as operators  # Importing it completes ShardedTensor.
 from yafsdp.engine.api import full_state_dict, fully_shard
 from yafsdp.engine.module import FSDPModule, UnshardHandle, register_fsdp_forward_method
 from yafsdp.engine.tensor import ShardedTensor

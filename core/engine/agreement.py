@@ -17,23 +17,23 @@ import torch
 import torch.distributed as dist
 
 from yafsdp.engine import compat
-from yafsdp.engine.forecast import Forecast
+from yafsdp.engine.execution_order import ExecutionOrder
 
-# One counter adds up the arrivals in its low bits and the ayes above them.
-_AYE = 1 << 24
+# One counter holds the number of votes in its low bits, and the number of yes votes above.
+_YES_VOTE = 1 << 24
 
 
 class RankMismatchError(RuntimeError):
     """The ranks built different models, or called different units."""
 
 
-class Agreement:
+class RankAgreement:
     """One rank's side of Note [Agreement] for one process group."""
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self.models = 0
-        self._forecast: Forecast[str] = Forecast()
-        self._events = self._meetings = 0
+        self._order: ExecutionOrder[str] = ExecutionOrder()
+        self._events = self._votes = 0
         self._rank, self._size = dist.get_rank(), group.size()
         self._store: dist.Store | None = None
         if self._size > 1 and compat.backend_name(group, device) != "fake":
@@ -41,55 +41,55 @@ class Agreement:
             nonce = torch.tensor([group.get_group_store().add("yafsdp", 1)], device=device)
             dist.broadcast(nonce, group=group, group_src=0)
             self._store = dist.PrefixStore(f"yafsdp/{nonce.item()}", group.get_group_store())
-            # Shorter than the group's, so that this message comes before the peers' timeouts.
-            self._patience = compat.group_timeout(group, device) * 0.8
+            # It is shorter than the group's, so that our message comes before gloo's or NCCL's.
+            self._timeout = compat.group_timeout(group, device) * 0.8
 
     def check_model(self, lines: list[str]) -> None:
         self.models += 1
-        self._meet("the ranks built different models", lines)
+        self._vote("the ranks built different models", lines)
 
     def check(self, event: str) -> None:
         """Returns once it is safe to issue the collective that `event` describes."""
-        expected = next(self._forecast.ahead(), None)
+        expected = next(self._order.ahead(), None)
         if event != expected:
-            self._meet("the ranks called different units", [event], expected)
-        self._forecast.observe(event)
+            self._vote("the ranks called different units", [event], expected)
+        self._order.observe(event)
         self._events += 1
 
     def anyone(self, question: str, answer: bool) -> bool:
         """Whether any rank says yes. It waits for the peers' hosts, but for no device."""
-        return self._meet("the ranks called different units", [question], aye=answer)
+        return self._vote("the ranks called different units", [question], yes=answer)
 
     def end_step(self) -> None:
-        self._forecast.end_step()
+        self._order.end_step()
 
-    def deserter(self) -> str | None:
-        """After a collective has failed: what a rank that stayed out of it was about to do."""
-        key = f"{self._meetings}/first"
+    def diverging_rank(self) -> str | None:
+        """What a rank that stayed out of a failed collective was about to do, if there is one."""
+        key = f"{self._votes}/first"
         with contextlib.suppress(RuntimeError):  # the store may have died with a peer
             if self._store is not None and self._store.check([key]):
                 rank, _, lines = json.loads(self._store.get(key))
                 return f"rank {rank} {lines[0]}"
         return None
 
-    def _meet(
-        self, fault: str, lines: list[str], expected: str | None = None, aye: bool = False
+    def _vote(
+        self, fault: str, lines: list[str], expected: str | None = None, yes: bool = False
     ) -> bool:
         if (store := self._store) is None:
-            return aye
-        key = str(self._meetings)
-        self._meetings += 1
+            return yes
+        key = str(self._votes)
+        self._votes += 1
         mine = json.dumps([self._rank, self._events, lines])
         rank, events, theirs = json.loads(store.compare_set(f"{key}/first", "", mine))
         if (events, theirs) != (self._events, lines):
             pairs = itertools.zip_longest(theirs, lines, fillvalue="has nothing more")
             a, b = next((pair for pair in pairs if pair[0] != pair[1]), (theirs[0], "is elsewhere"))
             store.set(f"{key}/result", f"{fault}: rank {rank} {a}, but rank {self._rank} {b}")
-        elif (tally := store.add(f"{key}/tally", 1 + aye * _AYE)) % _AYE == self._size:
-            store.set(f"{key}/result", "yes" if tally > _AYE else "no")
-            for name in ("first", "tally", "result"):  # all have left the last meeting
-                store.delete_key(f"{self._meetings - 2}/{name}")
-        self._wait(store, f"{key}/result", self._patience, lines[0], expected)
+        elif (tally := store.add(f"{key}/tally", 1 + yes * _YES_VOTE)) % _YES_VOTE == self._size:
+            store.set(f"{key}/result", "yes" if tally > _YES_VOTE else "no")
+            for name in ("first", "tally", "result"):  # All ranks have read the last vote.
+                store.delete_key(f"{self._votes - 2}/{name}")
+        self._wait(store, f"{key}/result", self._timeout, lines[0], expected)
         if (result := store.get(f"{key}/result").decode()) not in ("yes", "no"):
             raise RankMismatchError(f"{result}. All ranks must build and call the same units.")
         return result == "yes"
@@ -98,26 +98,28 @@ class Agreement:
         self,
         store: dist.Store,
         key: str,
-        patience: datetime.timedelta,
+        timeout: datetime.timedelta,
         mine: str,
         expected: str | None,
     ) -> None:
         try:
-            store.wait([key], patience)
+            store.wait([key], timeout)
         except RuntimeError as error:
             usual = f" In earlier steps each rank here {expected}." if expected else ""
             raise RankMismatchError(
                 f"rank {self._rank} {mine}, but not every rank did so within "
-                f"{patience.total_seconds():.0f} s: the others have stopped, or called different "
+                f"{timeout.total_seconds():.0f} s: the others have stopped, or called different "
                 f"units.{usual}"
             ) from error
 
 
-_agreements: weakref.WeakKeyDictionary[dist.ProcessGroup, Agreement] = weakref.WeakKeyDictionary()
+_agreements: weakref.WeakKeyDictionary[dist.ProcessGroup, RankAgreement] = (
+    weakref.WeakKeyDictionary()
+)
 
 
-def agreement_of(group: dist.ProcessGroup, device: torch.device) -> Agreement:
+def agreement_of(group: dist.ProcessGroup, device: torch.device) -> RankAgreement:
     """Models on one group share its order of collectives, and so its agreement."""
     if group not in _agreements:
-        _agreements[group] = Agreement(group, device)
+        _agreements[group] = RankAgreement(group, device)
     return _agreements[group]

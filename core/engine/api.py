@@ -12,9 +12,9 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
 
 from yafsdp.engine import compat
-from yafsdp.engine.groups import groups_of, neighbours_of
+from yafsdp.engine.groups import consecutive_group, groups_of
 from yafsdp.engine.module import FSDPModule
-from yafsdp.engine.settings import UnitSettings
+from yafsdp.engine.settings import UnitSettings, resolve_resharding
 from yafsdp.engine.tensor import whole_of
 from yafsdp.engine.unit import Unit, unit_of
 
@@ -62,9 +62,10 @@ def fully_shard(
     device = torch.device(mesh.device_type)
     if device.type != "cpu":
         device = torch.device(device.type, torch.get_device_module(device).current_device())
-    reshard, neighbours = _resharding(reshard_after_forward, mesh, device)
+    reshard, nearby = resolve_resharding(reshard_after_forward, mesh.size(mesh.ndim - 1))
+    secondary = None if nearby is None else consecutive_group(mesh, nearby, device)
     groups = groups_of(mesh, device)
-    settings = UnitSettings(mesh, groups, device, mp_policy, offload_policy, reshard, neighbours)
+    settings = UnitSettings(mesh, groups, device, mp_policy, offload_policy, reshard, secondary)
 
     Unit(modules, settings, {id(parameter) for parameter in ignored_params or ()})
     for each in modules:
@@ -72,7 +73,7 @@ def fully_shard(
         compat.mark_as_sharded(each)
         each.register_state_dict_pre_hook(_reshard)
         each.register_load_state_dict_pre_hook(_reshard)
-        each.register_load_state_dict_post_hook(_settle)
+        each.register_load_state_dict_post_hook(_adopt_replaced)
     return module
 
 
@@ -112,7 +113,7 @@ def _check_policies(precision: object, offload: object) -> None:
         raise TypeError(f"mp_policy must be a MixedPrecisionPolicy, not {precision!r}")
     if not isinstance(offload, OffloadPolicy):
         raise TypeError(f"offload_policy must be a CPUOffloadPolicy, not {offload!r}")
-    for field in dataclasses.fields(precision):  # a newer torch may have more of them
+    for field in dataclasses.fields(precision):  # A newer torch may have more fields.
         if field.name not in _PRECISION_FIELDS and getattr(precision, field.name) != field.default:
             raise NotImplementedError(f"mp_policy.{field.name} is not supported")
 
@@ -124,22 +125,6 @@ def _default_mesh() -> DeviceMesh:
     return init_device_mesh("cuda" if on_gpu else "cpu", (dist.get_world_size(),))
 
 
-def _resharding(
-    choice: object, mesh: DeviceMesh, device: torch.device
-) -> tuple[bool | None, dist.ProcessGroup | None]:
-    if choice is None or isinstance(choice, bool):
-        return choice, None
-    ranks = mesh.size(mesh.ndim - 1)
-    if not isinstance(choice, int) or choice < 1 or ranks % choice:
-        raise ValueError(
-            f"reshard_after_forward must be a bool or divide the {ranks} ranks that share a "
-            f"shard, not {choice!r}"
-        )
-    if choice in (1, ranks):
-        return choice != 1, None
-    return True, neighbours_of(mesh, choice, device)
-
-
 @functools.cache
 def _sharded_class(cls: type) -> type:
     # The class keeps its name, by which libraries such as transformers look things up.
@@ -148,10 +133,10 @@ def _sharded_class(cls: type) -> type:
 
 
 def _reshard(module: Any, *_: Any) -> None:
-    """Local, unlike `reshard()`: one rank alone may look at its state dict."""
+    """Unlike `reshard()` this is local, since one rank alone may look at its state dict."""
     for flat in unit_of(module).flats:  # type: ignore[union-attr]
         flat.set_unsharded(None)
 
 
-def _settle(module: Any, *_: Any) -> None:
-    unit_of(module).settle()  # type: ignore[union-attr]
+def _adopt_replaced(module: Any, *_: Any) -> None:
+    unit_of(module).adopt_replaced()  # type: ignore[union-attr]

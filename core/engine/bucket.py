@@ -3,28 +3,30 @@
 import torch
 
 from yafsdp import kernels
-from yafsdp.engine.flat import Flat
-from yafsdp.engine.pool import Pool
+from yafsdp.engine.flat import FlatParamGroup
+from yafsdp.engine.pool import BufferPool
 from yafsdp.engine.settings import EngineOptions
-from yafsdp.engine.stats import Meter
-from yafsdp.engine.topology import choose_reduction, wire_dtype
+from yafsdp.engine.stats import EngineMeter
+from yafsdp.engine.topology import choose_route
 from yafsdp.kernels.pack import Segment
 
 
 class ReduceBucket:
-    def __init__(self, flat: Flat, options: EngineOptions, meter: Meter, pool: Pool) -> None:
+    def __init__(
+        self, flat: FlatParamGroup, options: EngineOptions, meter: EngineMeter, pool: BufferPool
+    ) -> None:
         settings = flat.settings
         self.flat, self._meter, self._pool = flat, meter, pool
-        self.wire = settings.wire(settings.groups.shards)
-        self.replicas = settings.replica_wire()
-        dtypes = flat.compute_dtype, flat.reduce_dtype
-        topology = settings.groups.topology
-        self.reduction = choose_reduction(options.reduce, topology, *dtypes, self.wire.gloo)
-        self.dtype = wire_dtype(*dtypes, self.reduction)
-        self.hops = [self.wire]
-        if self.reduction == "two_hop":
-            self.hops = [settings.wire(group) for group in settings.groups.hops]
-        self.shape = self.hops[0].size, flat.layout.numel // self.hops[0].size
+        self.comm = comm = settings.collectives(settings.groups.shards)
+        self.replicas = settings.replica_collectives()
+        topology, dtypes = settings.groups.topology, (flat.compute_dtype, flat.reduce_dtype)
+        self.route = choose_route(options.reduce, topology, *dtypes, comm.gloo, comm.pairwise)
+        self.hops = [comm]
+        if self.route.reduction == "two_hop":
+            self.hops = [settings.collectives(group) for group in settings.groups.hops]
+        self.shape, self.dtype = self.route.send_shape(flat.layout.numel), self.route.dtype
+        # The factor for the sum of what was packed last.
+        self.scale = 1.0
         self.grads: dict[int, torch.Tensor] = {}
         # The buffer to send, once a backward kernel has asked to write into it.
         self._buffer: torch.Tensor | None = None
@@ -33,8 +35,8 @@ class ReduceBucket:
         # Whole gradients that add up here while gradient sync is off.
         self.unsynced: torch.Tensor | None = None
         self.holds_unsynced = False
-        # What was sent last ends in `.grad`, or else waits for the replicas to add it up.
-        self.is_due = self.awaits_all_reduce = False
+        # What was sent last goes into `.grad`, or else waits for the replicas to add it up.
+        self.needs_assignment = self.awaits_all_reduce = False
 
     def sink(self, index: int) -> torch.Tensor | None:
         """The parameter's place in the buffer to send, for the first kernel that asks."""
@@ -43,7 +45,7 @@ class ReduceBucket:
         if self._buffer is None:
             if not self.flat.settings.sync_gradients:
                 return None
-            self._buffer = self._pool.take(self.flat.name, self.shape, self.dtype)
+            self._buffer = self._pool.acquire(self.flat, self.shape, self.dtype)
         self._sinks[index] = self.flat.view(self._buffer, index)
         return self._sinks[index]
 
@@ -67,17 +69,19 @@ class ReduceBucket:
             index, grad = self.grads.popitem()
             flat.view(self.unsynced, index).add_(grad)
 
-    def pack(self) -> tuple[torch.Tensor, float]:
-        """The buffer to send, and the factor for its sum. A missing gradient counts as zero."""
-        scale = 1 / (self.flat.settings.divide_factor or self.flat.settings.mesh.size())
+    def pack(self) -> torch.Tensor:
+        """The buffer to send. A missing gradient counts as zero."""
+        self.scale = 1 / (self.flat.settings.divide_factor or self.flat.settings.mesh.size())
         if self.holds_unsynced and self.unsynced is not None:
             self.holds_unsynced = False
-            return self.unsynced, scale
+            return self.unsynced
         layout, buffer = self.flat.layout, self._buffer
         if buffer is None:
-            buffer = self._pool.take(self.flat.name, self.shape, self.dtype)
+            buffer = self._pool.acquire(self.flat, self.shape, self.dtype)
         # A sum in fp16 could overflow unless its terms are scaled first.
-        early = scale if self.dtype == torch.float16 and self.reduction == "reduce_scatter" else 1.0
+        early = 1.0
+        if self.dtype == torch.float16 and self.route.reduction == "reduce_scatter":
+            early, self.scale = self.scale, 1.0
         segments: list[Segment] = [(offset, length, None) for offset, length in layout.gaps]
         for index, place in enumerate(zip(layout.offsets, layout.numels, strict=True)):
             grad = self.grads.pop(index, None)
@@ -86,10 +90,18 @@ class ReduceBucket:
         self._buffer, self._sinks = None, {}
         if segments:
             kernels.pack_gradients(buffer.view(-1), segments, early)
-        return buffer, scale / early
+        return buffer
 
-    def return_buffer(self) -> None:
-        """Gives back a buffer that was asked for and never sent."""
+    def discard(self) -> None:
+        """Forgets the gradients of a backward that failed."""
+        self.release_buffer()
+        self.grads, self.holds_unsynced = {}, False
+        self.needs_assignment = self.awaits_all_reduce = False
+        self.flat.gradients.close()
+        self.flat.gradients.sq_norm_stamp = None
+
+    def release_buffer(self) -> None:
+        """Releases a buffer that was asked for and never sent."""
         if self._buffer is not None:
-            self._pool.give(self.flat.name, self._buffer)
+            self._pool.release(self.flat, self._buffer)
             self._buffer, self._sinks = None, {}

@@ -1,6 +1,5 @@
 """A unit's parameters of one kind, stored as one flat shard on each rank."""
 
-import math
 import warnings
 from collections.abc import Sequence
 
@@ -9,33 +8,33 @@ from torch import nn
 
 from yafsdp import kernels
 from yafsdp.engine import compat
+from yafsdp.engine.flat_views import FlatViews
 from yafsdp.engine.gradients import GradientShard
-from yafsdp.engine.layout import Shape, plan_layout
+from yafsdp.engine.layout import plan_layout
 from yafsdp.engine.settings import UnitSettings
-from yafsdp.engine.tensor import ShardedTensor, Split, whole_of
-from yafsdp.engine.watch import Stamp, Watch
+from yafsdp.engine.tensor import RowSplit, ShardedTensor, whole_of
+from yafsdp.engine.write_tracker import WriteStamp, WriteTracker
 
 # A module and the name under which it holds a parameter.
 Site = tuple[nn.Module, str]
 
 
-class Flat:
+class FlatParamGroup(FlatViews):
     """Parameters that share a dtype, and were all trainable or all frozen when sharded."""
 
     master: torch.Tensor
-    watch: Watch
+    tracker: WriteTracker
     copy: torch.Tensor | None
-    copy_stamp: Stamp | None
+    copy_stamp: WriteStamp | None
     gradients: GradientShard
 
     def __init__(self, originals: Sequence[nn.Parameter], settings: UnitSettings) -> None:
-        self.settings = settings
         self.name = ""
         # Whether units under several roots compute with it, each root with a reducer of its own.
         self.shared = False
         mesh = settings.mesh
         shapes = tuple(tuple(original.shape) for original in originals)
-        self.layout = plan_layout(shapes, mesh.size(mesh.ndim - 1))
+        super().__init__(plan_layout(shapes, mesh.size(mesh.ndim - 1)), settings)
         if (padding := self.layout.numel - sum(self.layout.numels)) > max(
             2**24, self.layout.numel / 4
         ):
@@ -46,20 +45,13 @@ class Flat:
                 stacklevel=5,
             )
         indices, nodes = range(len(shapes)), settings.groups.topology.first_hop_nodes
-        self.splits = [Split(mesh, self.layout.bounds(index), nodes) for index in indices]
-        # The (shape, strides, offset) of each parameter, whole and in this rank's shard.
-        self._wholes = list(map(_geometry, shapes, self.layout.offsets))
-        shard = settings.groups.shards.rank()
-        self._pieces = [
-            _geometry((len(split.rows), *shape[1:]), self.layout.piece(index, shard).start)
-            for index, split, shape in zip(indices, self.splits, shapes, strict=True)
-        ]
+        self.splits = [RowSplit(mesh, self.layout.bounds(index), nodes) for index in indices]
         self.sites: list[list[Site]] = [[] for _ in originals]
         self.parameters: list[ShardedTensor] = []
-        # What the modules hold in place of the sharded parameters: see `show` and `linger`.
-        self._shown: list[Sequence[torch.Tensor]] = []
+        # What the modules hold in place of the sharded parameters: during a call, and after one.
+        self._in_use: list[Sequence[torch.Tensor]] = []
         self._unsharded: Sequence[torch.Tensor] | None = None
-        self._lingering: list[tuple[torch.Tensor, bool]] = []
+        self._kept: list[tuple[torch.Tensor, bool]] = []
         self._store(originals, settings.device, writes=0)
 
     @property
@@ -75,37 +67,6 @@ class Flat:
     def reduce_dtype(self) -> torch.dtype:
         return self.settings.precision.reduce_dtype or self.compute_dtype
 
-    def new_shard(self, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        """A shard that holds garbage."""
-        with torch.inference_mode(False):
-            size, pin = self.layout.shard_numel, self.settings.pins(device)
-            return torch.empty(size, dtype=dtype, device=device, pin_memory=pin)
-
-    def piece(self, shard: torch.Tensor, index: int) -> torch.Tensor:
-        """One parameter's rows within a shard."""
-        return shard.as_strided(*self._pieces[index])
-
-    def view(self, whole: torch.Tensor, index: int) -> torch.Tensor:
-        """One parameter within an unsharded buffer. Like a shard, that starts its storage."""
-        return whole.as_strided(*self._wholes[index])
-
-    def views(self, whole: torch.Tensor) -> list[torch.Tensor]:
-        return [whole.as_strided(*geometry) for geometry in self._wholes]
-
-    def shard_parts(self, shard: torch.Tensor) -> Sequence[torch.Tensor]:
-        """See Note [Parts]."""
-        numels = self.layout.part_numels
-        return [shard] if len(numels) == 1 else shard.split_with_sizes(numels)
-
-    def parts(self, buffer: torch.Tensor) -> list[torch.Tensor]:
-        """The parts, each with as many rows, of a 2-D buffer that has room for some shards."""
-        numels = self.layout.part_numels
-        if len(numels) == 1:
-            return [buffer]
-        shards = buffer.numel() // self.layout.shard_numel
-        parts = buffer.view(-1).split_with_sizes([shards * numel for numel in numels])
-        return [part.view(buffer.shape[0], -1) for part in parts]
-
     # The copy in the compute dtype.
 
     def shard_to_gather(self) -> torch.Tensor:
@@ -114,68 +75,68 @@ class Flat:
             return self.master
         if self.copy is None:
             self.copy = self.new_shard(self.compute_dtype, self.master.device)
-        if (stamp := self.watch.stamp()) != self.copy_stamp:
+        if (stamp := self.tracker.stamp()) != self.copy_stamp:
             kernels.cast(self.copy, self.master)
             self.copy_stamp = stamp
         return self.copy
 
     # What the modules hold.
 
-    def show(self, weights: Sequence[torch.Tensor]) -> None:
-        """Puts gathered weights into the modules until the matching `hide`."""
-        self.stop_lingering()
+    def to_unsharded(self, weights: Sequence[torch.Tensor]) -> None:
+        """Puts gathered weights into the modules until the matching `to_sharded`."""
+        self.forget_kept()
         self._unsharded = None
-        self._shown.append(weights)
+        self._in_use.append(weights)
         self.register()
 
-    def hide(self) -> None:
-        self._shown.pop()
+    def to_sharded(self) -> None:
+        self._in_use.pop()
         self.register()
 
     def set_unsharded(self, weights: Sequence[torch.Tensor] | None) -> None:
-        """What the modules hold between calls, after an explicit `unshard()`."""
-        self.stop_lingering()
+        """Sets what the modules hold between calls, after an explicit `unshard()`."""
+        self.forget_kept()
         if weights is not self._unsharded:
             self._unsharded = weights
             self.register()
 
-    def linger(self, weights: Sequence[torch.Tensor]) -> None:
+    def keep_unsharded(self, weights: Sequence[torch.Tensor]) -> None:
         """Lets `module.weight` stay whole after forward, while `parameters()` is sharded."""
-        if not self._shown:
-            self._lingering = [(weight, weight.requires_grad) for weight in weights]
+        if not self._in_use:
+            self._kept = [(weight, weight.requires_grad) for weight in weights]
             for sites, weight in zip(self.sites, weights, strict=True):
                 for module, name in sites:
                     vars(module)[name] = weight
 
-    def stop_lingering(self) -> None:
-        if self._lingering:
-            for parameter, (weight, was) in zip(self.parameters, self._lingering, strict=True):
-                if weight.requires_grad != was:  # frozen or thawed through the module's attribute
+    def forget_kept(self) -> None:
+        if self._kept:
+            for parameter, (weight, was) in zip(self.parameters, self._kept, strict=True):
+                if weight.requires_grad != was:  # The user changed it on the module's attribute.
                     parameter.requires_grad_(not was)
-            self._lingering = []
+            self._kept = []
             for sites in self.sites:
                 for module, name in sites:
                     vars(module).pop(name, None)
 
     def register(self) -> None:
-        tensors = self._shown[-1] if self._shown else self._unsharded or self.parameters
+        tensors = self._in_use[-1] if self._in_use else self._unsharded or self.parameters
         for sites, tensor in zip(self.sites, tensors, strict=True):
             for module, name in sites:
                 compat.parameters_of(module)[name] = tensor
 
     # Storage.
 
-    def settle(self, strict: bool = True) -> None:
+    def adopt_replaced(self, strict: bool = True) -> None:
         """Takes in parameters that `.to()`, `to_empty()` or an assignment put in place of ours."""
-        if self._shown or self._unsharded:
+        if self._in_use or self._unsharded:
             return
         values = [self._current(index) for index in range(len(self.parameters))]
         pairs = zip(values, self.parameters, strict=True)
-        if all(value is ours and ours.observer is self.watch for value, ours in pairs):
+        if all(value is ours and ours.observer is self.tracker for value, ours in pairs):
             return
         real = [value for value in values if not value.is_meta] or values
         if len({value.dtype for value in real}) == 1:
-            self._store(values, real[0].device, self.watch.stamp().writes + 1)
+            self._store(values, real[0].device, self.tracker.stamp().writes + 1)
             self.register()
         elif strict:
             raise ValueError(
@@ -202,14 +163,14 @@ class Flat:
 
     def _store(self, values: Sequence[torch.Tensor], device: torch.device, writes: int) -> None:
         if self.parameters:
-            self.gradients.settle()  # gradients on their way belong to the old parameters
+            self.gradients.wait_deferred()  # Those gradients belong to the old parameters.
         real = [value for value in values if not value.is_meta]
         if not real or self.settings.offloads:
             device = torch.device("cpu" if real else "meta")
         with torch.inference_mode(False), torch.no_grad():
             self.master = self.new_shard((real or values)[0].dtype, device).zero_()
             pieces = [self.piece(self.master, index) for index in range(len(values))]
-            self.watch = Watch(self.master, self, writes)
+            self.tracker = WriteTracker(self.master, self, writes)
             previous, self.parameters = self.parameters, []
             for value, piece, split in zip(values, pieces, self.splits, strict=True):
                 if isinstance(value, ShardedTensor) and value.split_rule == split:
@@ -219,23 +180,15 @@ class Flat:
                 if not source.is_meta:
                     piece.copy_(source)
                 if any(value is ours for ours in previous) and value.device == piece.device:
-                    parameter = value.rebind(piece, self.watch)  # type: ignore[attr-defined]
+                    parameter = value.rebind(piece, self.tracker)  # type: ignore[attr-defined]
                 else:
-                    sharded = ShardedTensor(piece, value.shape, split, self.watch)
+                    sharded = ShardedTensor(piece, value.shape, split, self.tracker)
                     parameter = nn.Parameter(sharded, value.requires_grad)
                 self.parameters.append(parameter)
         self.copy = self.copy_stamp = None
-        self.gradients = GradientShard(self)
+        self.gradients = GradientShard(self, self.parameters, self.tracker)
 
 
-def _geometry(shape: Shape, offset: int) -> tuple[Shape, Shape, int]:
-    """The arguments of `as_strided` for a contiguous view, which it makes in one operator."""
-    strides = tuple(
-        math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape))
-    )
-    return shape, strides, offset
-
-
-def flat_of(tensor: object) -> Flat | None:
+def flat_of(tensor: object) -> FlatParamGroup | None:
     """The flat whose master shard backs `tensor`."""
     return getattr(getattr(tensor, "observer", None), "owner", None)

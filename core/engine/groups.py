@@ -34,6 +34,12 @@ class Groups:
     hops: tuple[dist.ProcessGroup, ...]
 
 
+def ranks_per_node() -> int:
+    """Launchers set the variable. Without it a rank may see only its own GPU, so we assume 8."""
+    world_size = dist.get_world_size()
+    return int(os.environ.get("LOCAL_WORLD_SIZE", world_size if world_size % 8 else 8))
+
+
 def groups_of(mesh: DeviceMesh, device: torch.device) -> Groups:
     """Every rank of the mesh calls this together."""
     parent = mesh.get_group(mesh.ndim - 1)
@@ -45,7 +51,7 @@ def groups_of(mesh: DeviceMesh, device: torch.device) -> Groups:
     hops: tuple[dist.ProcessGroup, ...] = ()
     if nodes > 1:
         across = ranks[rank % (size // nodes) :: size // nodes]
-        hops = neighbours_of(mesh, size // nodes, device), _subgroup(parent, across, device)
+        hops = consecutive_group(mesh, size // nodes, device), _subgroup(parent, across, device)
     replicas = None
     if mesh.ndim == 2 and mesh.size(0) > 1:
         replicas = mesh.get_group(0)
@@ -53,7 +59,7 @@ def groups_of(mesh: DeviceMesh, device: torch.device) -> Groups:
     return Groups(topology, shards, replicas, hops)
 
 
-def neighbours_of(mesh: DeviceMesh, size: int, device: torch.device) -> dist.ProcessGroup:
+def consecutive_group(mesh: DeviceMesh, size: int, device: torch.device) -> dist.ProcessGroup:
     """The `size` consecutive ranks of the shard group among which this one is."""
     parent = mesh.get_group(mesh.ndim - 1)
     first = parent.rank() // size * size
@@ -75,8 +81,7 @@ def _subgroup(
 def _topology(mesh: DeviceMesh, device: torch.device) -> Topology:
     parent = mesh.get_group(mesh.ndim - 1)
     rows = compat.rank_table(mesh)
-    # Without torchrun, a rank may see only its own GPU; most nodes have eight.
-    per_node = int(os.environ.get("LOCAL_WORLD_SIZE", 8))
+    per_node = ranks_per_node()
     topology = topology_of(rows, per_node)
     if per_node < dist.get_world_size() and compat.backend_name(parent, device) != "fake":
         known, key = _node_sizes.setdefault(parent, {}), (str(rows), per_node)

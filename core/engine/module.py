@@ -80,7 +80,7 @@ class FSDPModule:
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         self.reshard()
         result = super()._apply(*args, **kwargs)  # type: ignore[misc]
-        _unit(self).settle()
+        _unit(self).adopt_replaced()
         return result
 
     def reshard(self) -> None:
@@ -88,7 +88,7 @@ class FSDPModule:
         unit = _unit(self)
         unit.forget_unshard()
         if unit.root.engine is not None:
-            unit.root.engine.reshard(unit)
+            engine_of(unit).reshard(unit)
 
     def unshard(self, async_op: bool = False) -> UnshardHandle | None:
         """Gives this unit whole parameters, until `reshard()`, its forward or a backward."""
@@ -131,7 +131,7 @@ class FSDPModule:
             raise ValueError(f"reshard_after_forward must be a bool, not {reshard_after_forward!r}")
         for unit in _units(self, recurse):
             unit.settings.reshard_after_forward = reshard_after_forward
-            unit.settings.neighbours = None
+            unit.settings.secondary_group = None
 
     def set_reshard_after_backward(
         self, reshard_after_backward: bool, *, recurse: bool = True
@@ -216,7 +216,7 @@ class FSDPModule:
 
     def engine_stats(self) -> EngineStats:
         """The whole model's buffers and traffic on this rank."""
-        return engine_of(_unit(self)).residence.meter.read()
+        return engine_of(_unit(self)).buffers.meter.read()
 
 
 def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from yafsdp.engine import compat
 from yafsdp.engine.compat import OpOverload
-from yafsdp.engine.tensor import ShardedTensor, Split, whole_of
+from yafsdp.engine.tensor import RowSplit, ShardedTensor, whole_of
 
 aten = torch.ops.aten
 
@@ -120,7 +120,7 @@ def _run_on_rows(
     return result
 
 
-def _all_reduce(values: torch.Tensor, split: Split, op: Any) -> torch.Tensor:
+def _all_reduce(values: torch.Tensor, split: RowSplit, op: Any) -> torch.Tensor:
     on_mesh = values.to(split.mesh.device_type, copy=True)
     dist.all_reduce(on_mesh, op, split.group)
     return on_mesh.to(values.device)
@@ -148,7 +148,7 @@ def _norms(
         norms = norms.masked_fill(nans > 0, math.nan)
     else:
         norms = _all_reduce(norms**order, first.split_rule, dist.ReduceOp.SUM) ** (1 / order)
-    everywhere = Split(first.device_mesh)
+    everywhere = RowSplit(first.device_mesh)
     return [ShardedTensor(norm, (), everywhere) for norm in norms.to(dtype or first.dtype)]
 
 
@@ -170,7 +170,7 @@ class _WriteBack:
     def wrote(self) -> None:
         self._origin.write_piece(self._origin.split_rule.cut(self._whole))
 
-    def lend(self) -> None:
+    def note_alias(self) -> None:
         pass
 
 
@@ -211,6 +211,9 @@ def _run_on_whole(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -
     def wrap(value: torch.Tensor) -> torch.Tensor:
         if id(value) in originals or plain:
             return originals.get(id(value), value)
-        return ShardedTensor(value, value.shape, Split(source.device_mesh), observer)
+        return ShardedTensor(value, value.shape, RowSplit(source.device_mesh), observer)
 
     return compat.tree_map_only(torch.Tensor, wrap, result)
+
+
+ShardedTensor._dispatch = dispatch

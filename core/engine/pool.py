@@ -2,35 +2,38 @@
 
 import torch
 
-from yafsdp.engine.stats import Meter
+from yafsdp.engine.stats import EngineMeter
 
 
-class Pool:
+class BufferPool:
     """Each buffer has at most one holder. The pool grows when a model holds more at once."""
 
-    def __init__(self, meter: Meter) -> None:
+    def __init__(self, meter: EngineMeter) -> None:
         self._meter = meter
         self._free: list[torch.Tensor] = []
-        self._lent: dict[int, tuple[torch.Tensor, str]] = {}
+        self._lent: dict[int, tuple[torch.Tensor, object]] = {}
 
-    def take(self, holder: str, shape: tuple[int, int], dtype: torch.dtype) -> torch.Tensor:
+    def acquire(self, holder: object, shape: tuple[int, int], dtype: torch.dtype) -> torch.Tensor:
         nbytes = shape[0] * shape[1] * dtype.itemsize
         self._free.sort(key=torch.Tensor.numel)
         index = next((i for i, free in enumerate(self._free) if free.numel() >= nbytes), None)
         if index is None and self._free:
-            self._meter.forget(self._free.pop())  # a larger buffer serves its holders too
+            self._meter.forget(self._free.pop())  # The larger one will serve its users too.
         buffer = self._meter.allocate(nbytes) if index is None else self._free.pop(index)
         loan = buffer.view(dtype).as_strided(shape, (shape[1], 1))
         self._lent[id(loan)] = buffer, holder
         return loan
 
-    def give(self, holder: str, loan: torch.Tensor) -> None:
+    def release(self, holder: object, loan: torch.Tensor) -> None:
         buffer, owner = self._lent.pop(id(loan))
         if owner != holder:
-            raise RuntimeError(f"{holder} returned a buffer that {owner} holds")
+            raise RuntimeError("a flat released a buffer that another one holds")
         self._free.append(buffer)
 
-    def release(self) -> None:
-        """Lets go of the buffers that are not lent."""
+    def has_lent(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self._lent
+
+    def clear(self) -> None:
+        """Frees the buffers that are not lent."""
         while self._free:
             self._meter.forget(self._free.pop())

@@ -9,9 +9,26 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 
 from yafsdp.engine.agreement import agreement_of
+from yafsdp.engine.collectives import Collectives
 from yafsdp.engine.groups import Groups
 from yafsdp.engine.topology import Reduction
-from yafsdp.engine.wire import Wire
+
+
+def resolve_resharding(choice: object, ranks: int) -> tuple[bool | None, int | None]:
+    """From `reshard_after_forward`: whether to reshard, and the size of hpZ's secondary group."""
+    if choice is None or isinstance(choice, bool):
+        return choice, None
+    if not isinstance(choice, int) or choice < 1 or ranks % choice:
+        raise ValueError(
+            f"reshard_after_forward must be a bool or divide the {ranks} ranks that share a "
+            f"shard, not {choice!r}"
+        )
+    return (choice != 1, None) if choice in (1, ranks) else (True, choice)
+
+
+def stays_gathered(reshard_after_forward: bool | None, is_root: bool) -> bool:
+    """By default only the root's weights stay whole after forward."""
+    return is_root if reshard_after_forward is None else not reshard_after_forward
 
 
 @dataclass
@@ -22,8 +39,8 @@ class UnitSettings:
     precision: MixedPrecisionPolicy
     offload: OffloadPolicy
     reshard_after_forward: bool | None
-    # With an integer reshard_after_forward: the ranks that share the second shards.
-    neighbours: dist.ProcessGroup | None = None
+    # With an integer reshard_after_forward: the ranks that share the secondary shards.
+    secondary_group: dist.ProcessGroup | None = None
     reshard_after_backward: bool = True
     unshard_in_backward: bool = True
     sync_gradients: bool = True
@@ -41,13 +58,15 @@ class UnitSettings:
         wanted = isinstance(self.offload, CPUOffloadPolicy) and self.offload.pin_memory
         return wanted and device.type == "cpu" and self.device.type != "cpu"
 
-    def wire(self, group: dist.ProcessGroup, dim: int = -1) -> Wire:
-        """For a group that is derived from the mesh's along `dim`."""
+    def collectives(self, group: dist.ProcessGroup, dim: int = -1) -> Collectives:
+        """`group` must derive from the mesh's group along `dim`."""
         parent = self.mesh.get_group(dim % self.mesh.ndim)
-        return Wire(group, self.device, agreement_of(parent, self.device))
+        return Collectives(group, self.device, agreement_of(parent, self.device))
 
-    def replica_wire(self) -> Wire | None:
-        return None if self.groups.replicas is None else self.wire(self.groups.replicas, dim=0)
+    def replica_collectives(self) -> Collectives | None:
+        return (
+            None if self.groups.replicas is None else self.collectives(self.groups.replicas, dim=0)
+        )
 
 
 @dataclass(frozen=True)

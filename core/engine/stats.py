@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from yafsdp.engine.wire import Transfer, profiled
+from yafsdp.engine.collectives import Transfer, profiled
 
 
 @dataclasses.dataclass
@@ -22,7 +22,7 @@ class EngineStats:
     wait_s: float = 0.0
 
 
-class Meter:
+class EngineMeter:
     """Allocates the engine's buffers and waits for its transfers, and counts both."""
 
     def __init__(self, device: torch.device) -> None:

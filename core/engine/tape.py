@@ -19,12 +19,14 @@ from yafsdp.engine import compat
 
 
 @dataclass(eq=False)
-class Tape:
+class ForwardTape:
+    """The calls of one forward pass, in the order in which they began and ended."""
+
     plan: object  # the slots that the saved weights point into
     number: int = field(default_factory=itertools.count().__next__)
     # The autograd task that recorded it, if it is a recomputation. That task never plays it.
     recorded_in: int | None = field(default_factory=compat.backward_task)
-    events: list["Call"] = field(default_factory=list)  # each call twice: begin, then end
+    events: list["UnitCall"] = field(default_factory=list)  # each call twice: begin, then end
     reduced: set[int] = field(default_factory=set)  # flats that some call on it reduces
     # While backward plays it: the autograd task, and how many events are still to play.
     task: int | None = None
@@ -32,11 +34,11 @@ class Tape:
 
 
 @dataclass(eq=False)
-class Call:
-    """It holds no tensor: the graph refers to it, and that would be a cycle that never dies."""
+class UnitCall:
+    """One call of a unit. The graph refers to it, so holding a tensor here would leak it."""
 
     unit: int
-    tape: Tape
+    tape: ForwardTape
     first_node: int
     begin: int = -1
     end: int = -1
@@ -48,7 +50,7 @@ class Call:
     in_backward: bool = False
 
 
-class _Gate(torch.autograd.Function):
+class _PostBackward(torch.autograd.Function):
     """Made as a call begins, so that autograd runs it as soon as the call's backward has ended."""
 
     # From torch 2.13 this makes autograd hand over its list of gradients, and keep none of them.
@@ -71,7 +73,9 @@ def differentiable(
 ) -> Sequence[torch.Tensor]:
     """Aliases of `weights` whose gradients go, all at once, to `deliver`, which may free them."""
     with torch.enable_grad():
-        aliases = _Gate.apply(torch.empty(0, device="cpu", requires_grad=True), weights, deliver)
+        aliases = _PostBackward.apply(
+            torch.empty(0, device="cpu", requires_grad=True), weights, deliver
+        )
     for alias in aliases:
         compat.pose_as_parameter(alias)
     return aliases

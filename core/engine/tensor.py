@@ -15,8 +15,8 @@ from yafsdp.engine.topology import shard_index
 
 
 @dataclass(frozen=True)
-class Split:
-    """How rows are dealt out along a mesh's last dimension; no bounds means all have all."""
+class RowSplit:
+    """Which rows each rank of a mesh's last dimension holds. With no bounds, it is replicated."""
 
     mesh: DeviceMesh
     bounds: tuple[int, ...] | None = None  # in the order of the shards
@@ -42,13 +42,13 @@ class Split:
         return torch.atleast_1d(whole)[self.rows.start : self.rows.stop]
 
 
-class Observer(Protocol):
+class AccessObserver(Protocol):
     before_access: Callable[[], None] | None
     before_grad: Callable[[], None] | None
 
     def wrote(self) -> None: ...
 
-    def lend(self) -> None: ...
+    def note_alias(self) -> None: ...
 
 
 @dataclass
@@ -56,7 +56,7 @@ class _Memory:
     """What a tensor shares with its `.data` and `.detach()`."""
 
     piece: torch.Tensor
-    observer: Observer | None
+    observer: AccessObserver | None
 
 
 class ShardedTensor(compat.DistributedTensor):
@@ -67,7 +67,8 @@ class ShardedTensor(compat.DistributedTensor):
     """
 
     _memory: _Memory
-    split_rule: Split
+    split_rule: RowSplit
+    _dispatch: ClassVar[Callable[..., Any]]  # `operators.py` sets it.
 
     # `swap_tensors`, which `Module.to` uses, must leave DTensor's unused slots alone.
     __slotnames__: ClassVar[list[str]] = []
@@ -77,8 +78,8 @@ class ShardedTensor(compat.DistributedTensor):
         cls,
         local: torch.Tensor,
         shape: Sequence[int],
-        split: Split,
-        observer: Observer | None = None,
+        split: RowSplit,
+        observer: AccessObserver | None = None,
     ) -> "ShardedTensor":
         self = compat.make_wrapper(cls, shape, local)
         self._memory, self.split_rule = _Memory(local, observer), split
@@ -91,22 +92,20 @@ class ShardedTensor(compat.DistributedTensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        from yafsdp.engine.operators import dispatch
-
-        return dispatch(op, args, kwargs or {})
+        return cls._dispatch(op, args, kwargs or {})
 
     @property
-    def observer(self) -> Observer | None:
+    def observer(self) -> AccessObserver | None:
         return self._memory.observer
 
     @property
     def grad(self) -> torch.Tensor | None:
-        self._settle_grad()
+        self._wait_for_grad()
         return compat.tensor_grad.__get__(self)
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
-        self._settle_grad()
+        self._wait_for_grad()
         compat.tensor_grad.__set__(self, value)
 
     @grad.deleter
@@ -115,7 +114,7 @@ class ShardedTensor(compat.DistributedTensor):
 
     _grad = grad
 
-    def _settle_grad(self) -> None:
+    def _wait_for_grad(self) -> None:
         """See Note [Deferred gradients]."""
         if (observer := self._memory.observer) is not None and observer.before_grad is not None:
             observer.before_grad()
@@ -125,11 +124,11 @@ class ShardedTensor(compat.DistributedTensor):
         alias._memory = self._memory
         return alias
 
-    def like(self, local: torch.Tensor, observer: Observer | None = None) -> "ShardedTensor":
+    def like(self, local: torch.Tensor, observer: AccessObserver | None = None) -> "ShardedTensor":
         """Other values, split in the same way."""
         return ShardedTensor(local, self.shape, self.split_rule, observer)
 
-    def rebind(self, local: torch.Tensor, observer: Observer) -> "ShardedTensor":
+    def rebind(self, local: torch.Tensor, observer: AccessObserver) -> "ShardedTensor":
         """Moves to other memory and stays the same object, which an optimizer may hold."""
         self._memory = _Memory(local, observer)
         return self
@@ -171,7 +170,7 @@ class ShardedTensor(compat.DistributedTensor):
     def _local_tensor(self) -> torch.Tensor:
         """Private to DTensor, but optimizers of other libraries write through it."""
         if self.observer is not None:
-            self.observer.lend()
+            self.observer.note_alias()
         return self.piece().detach()
 
     @property
@@ -189,7 +188,7 @@ class ShardedTensor(compat.DistributedTensor):
     def to_local(self) -> torch.Tensor:
         """This rank's rows. Writing to them changes the tensor."""
         if self.observer is not None:
-            self.observer.lend()
+            self.observer.note_alias()
         return _Unwrap.apply(self, False)
 
     def full_tensor(self) -> torch.Tensor:
@@ -237,11 +236,13 @@ class ShardedTensor(compat.DistributedTensor):
         local, shape = self.piece().clone(), tuple(self.shape)
         return _unpickle, (local, shape, split.mesh, split.bounds, rows, split.nodes)
 
-    def __tensor_flatten__(self) -> tuple[list[str], Split]:
+    def __tensor_flatten__(self) -> tuple[list[str], RowSplit]:
         return ["_local_tensor"], self.split_rule
 
     @staticmethod
-    def __tensor_unflatten__(inner: Any, split: Split, shape: Any, stride: Any) -> "ShardedTensor":
+    def __tensor_unflatten__(
+        inner: Any, split: RowSplit, shape: Any, stride: Any
+    ) -> "ShardedTensor":
         return ShardedTensor(inner["_local_tensor"], shape, split)
 
     # torch.distributed.checkpoint's protocol.
@@ -301,18 +302,19 @@ def whole_of(tensor: torch.Tensor) -> torch.Tensor:
     if type(last) not in (Shard, compat.Rows) or not last.is_shard(0) or set(outer) - {Replicate()}:
         return detached.full_tensor()
     # When torch loads into a model on the meta device, it labels our uneven pieces Shard(0).
-    local, group, nodes = detached.to_local(), Split(mesh).group, getattr(last, "nodes", 1)
+    local, group, nodes = detached.to_local(), RowSplit(mesh).group, getattr(last, "nodes", 1)
     counts = torch.zeros(group.size(), dtype=torch.int64, device=mesh.device_type)
     counts[shard_index(group.rank(), group.size(), nodes)] = len(local)
     dist.all_reduce(counts, group=group)
-    split = Split(mesh, (0, *counts.cumsum(0).tolist()), nodes)
+    split = RowSplit(mesh, (0, *counts.cumsum(0).tolist()), nodes)
     return ShardedTensor(local, tensor.shape, split).whole()
 
 
+# Users' saved state dicts name this function by its module, so it must not move.
 def _unpickle(
     local: torch.Tensor, shape: Any, mesh: DeviceMesh, bounds: Any, rows: Any, nodes: int = 1
 ) -> ShardedTensor:
-    split = Split(mesh, bounds, nodes)
+    split = RowSplit(mesh, bounds, nodes)
     if rows is not None and rows != (split.rows.start, split.rows.stop):
         raise ValueError(
             f"rank {dist.get_rank()} was given another rank's part of a sharded tensor; "

@@ -18,6 +18,8 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from yafsdp.errors import UsageError
+
 Reduction = Literal["all_to_all", "reduce_scatter", "two_hop"]
 
 
@@ -59,7 +61,7 @@ def choose_reduction(
     """All-to-alls pay when they let gradients travel narrower than they are summed."""
     two_hops = topology.first_hop_nodes > 1
     if asked == "two_hop" and not topology.even:
-        raise ValueError(
+        raise UsageError(
             f"reduce='two_hop' needs equally many of a shard group's ranks on each node, in "
             f"order, but {topology.ranks} ranks lie unevenly on their nodes; use reduce='auto'"
         )
@@ -75,11 +77,37 @@ def choose_reduction(
     return "all_to_all" if gloo or few_leave else "reduce_scatter"
 
 
-def wire_dtype(compute: torch.dtype, reduce: torch.dtype, reduction: Reduction) -> torch.dtype:
-    """The dtype in which gradients travel.
+class Route(NamedTuple):
+    """How a flat's gradients travel."""
 
-    Gradients are born in the compute dtype. An all-to-all only moves them, and they are summed in
-    fp32 afterwards, so widening them first would double the traffic and change nothing.
-    """
-    narrow = reduction != "reduce_scatter" and compute.itemsize < reduce.itemsize
-    return compute if narrow else reduce
+    reduction: Reduction
+    dtype: torch.dtype
+    hop_sizes: tuple[int, ...]  # the ranks in each hop's group
+    received_rows: int  # the pieces that the first hop leaves to be added up
+
+    @property
+    def collective(self) -> Literal["all_to_all", "reduce_scatter"]:
+        return "reduce_scatter" if self.reduction == "reduce_scatter" else "all_to_all"
+
+    def send_shape(self, numel: int) -> tuple[int, int]:
+        return self.hop_sizes[0], numel // self.hop_sizes[0]
+
+
+def choose_route(
+    asked: Literal["auto"] | Reduction,
+    topology: Topology,
+    compute: torch.dtype,
+    reduce: torch.dtype,
+    gloo: bool,
+    pairwise: bool,
+) -> Route:
+    """`pairwise` says that collectives are made of sends and receives, which sum nothing."""
+    reduction = choose_reduction(asked, topology, compute, reduce, gloo)
+    ranks, nodes, _ = topology
+    if reduction == "reduce_scatter":
+        return Route(reduction, reduce, (ranks,), max(1, ranks - 1) if pairwise else 1)
+    # An all-to-all only moves gradients, and they are summed in fp32 afterwards. Widening them
+    # first would double the traffic and change nothing.
+    dtype = compute if compute.itemsize < reduce.itemsize else reduce
+    hops = (ranks // nodes, nodes) if reduction == "two_hop" else (ranks,)
+    return Route(reduction, dtype, hops, hops[0])

@@ -1,24 +1,27 @@
 """A unit: the modules of one `fully_shard` call, and the flats that they compute with."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Protocol
 
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
 from yafsdp.engine import compat
-from yafsdp.engine.flat import Flat, Site, flat_of
-from yafsdp.engine.settings import EngineOptions, UnitSettings
+from yafsdp.engine.flat import FlatParamGroup, Site, flat_of
+from yafsdp.engine.settings import EngineOptions, UnitSettings, stays_gathered
 from yafsdp.engine.tensor import ShardedTensor
-
-if TYPE_CHECKING:
-    from yafsdp.engine.runtime import Engine
 
 _UNIT = "_yafsdp_unit"
 # Left on a parameter that a flat has replaced, since another unit's module may hold it too.
 _TAKEN = "_yafsdp_taken"
+
+
+class Resettable(Protocol):
+    """All that a unit needs to know of its `Engine`."""
+
+    def reset(self) -> None: ...
 
 
 def unit_of(module: nn.Module) -> "Unit | None":
@@ -37,10 +40,10 @@ class Unit:
         self.backward_prefetch: list[Unit] = []
         # Set by an explicit unshard(), until the unit's next call or reshard().
         self.requested = False
-        # These three matter on the root alone.
+        # Only the root's values of these three are used.
         self.options = EngineOptions()
         self.is_last_backward = True
-        self.engine: Engine | None = None
+        self.engine: Resettable | None = None
 
         members, children = _members(modules)
         self.flats = _take_parameters(members, settings, ignored)
@@ -63,9 +66,8 @@ class Unit:
 
     @property
     def stays(self) -> bool:
-        """Whether the weights stay whole after forward. The root's do unless told otherwise."""
-        reshard = self.settings.reshard_after_forward
-        return self.parent is None if reshard is None else not reshard
+        """Whether the weights stay whole after forward."""
+        return stays_gathered(self.settings.reshard_after_forward, is_root=self.parent is None)
 
     def forget_unshard(self) -> None:
         """Gives the modules their sharded parameters back."""
@@ -73,10 +75,10 @@ class Unit:
         for flat in self.flats:
             flat.set_unsharded(None)
 
-    def settle(self) -> None:
+    def adopt_replaced(self) -> None:
         """Takes in the parameters that a conversion or a load has replaced so far."""
         for flat in self.flats:
-            flat.settle(strict=False)
+            flat.adopt_replaced(strict=False)
 
     def walk(self, level: int = 0) -> Iterator[tuple["Unit", int]]:
         yield self, level
@@ -102,9 +104,17 @@ def _members(modules: Sequence[nn.Module]) -> tuple[list[nn.Module], list[Unit]]
     return list(members), list(children)
 
 
+def group_parameters(parameters: Iterable[nn.Parameter]) -> list[list[nn.Parameter]]:
+    """The parameters of each flat, which have one dtype and are all trainable or all frozen."""
+    kinds: defaultdict[tuple[torch.dtype, bool], dict[int, nn.Parameter]] = defaultdict(dict)
+    for parameter in parameters:
+        kinds[parameter.dtype, parameter.requires_grad][id(parameter)] = parameter
+    return [list(kind.values()) for kind in kinds.values()]
+
+
 def _take_parameters(
     members: list[nn.Module], settings: UnitSettings, ignored: Collection[int]
-) -> list[Flat]:
+) -> list[FlatParamGroup]:
     """Shards the members' parameters. One that another unit has sharded brings its flat along."""
     sites: list[tuple[Site, nn.Parameter]] = [
         ((module, name), parameter)
@@ -112,7 +122,7 @@ def _take_parameters(
         for name, parameter in compat.parameters_of(module).items()
         if parameter is not None and id(parameter) not in ignored
     ]
-    kinds: defaultdict[tuple[torch.dtype, bool], dict[int, nn.Parameter]] = defaultdict(dict)
+    fresh = []
     for (module, name), parameter in sites:
         if _TAKEN in vars(parameter) or isinstance(parameter, ShardedTensor):
             continue
@@ -121,13 +131,13 @@ def _take_parameters(
                 f"{type(module).__name__}.{name} is a {type(parameter).__name__}; fully_shard "
                 "takes only ordinary parameters, without tensor parallelism or lazy shapes"
             )
-        kinds[parameter.dtype, parameter.requires_grad][id(parameter)] = parameter
-    for kind in kinds.values():
-        flat = Flat(list(kind.values()), settings)
-        for index, parameter in enumerate(kind.values()):
+        fresh.append(parameter)
+    for group in group_parameters(fresh):
+        flat = FlatParamGroup(group, settings)
+        for index, parameter in enumerate(group):
             vars(parameter)[_TAKEN] = flat, index
 
-    flats: dict[Flat, None] = {}
+    flats: dict[FlatParamGroup, None] = {}
     for site, parameter in sites:
         flat, index = vars(parameter).get(_TAKEN) or _find(parameter, site)
         flats[flat] = None
@@ -138,7 +148,7 @@ def _take_parameters(
     return list(flats)
 
 
-def _find(parameter: torch.Tensor, site: Site) -> tuple[Flat, int]:
+def _find(parameter: torch.Tensor, site: Site) -> tuple[FlatParamGroup, int]:
     if (flat := flat_of(parameter)) is None or not flat.holds(parameter):
         raise ValueError(
             f"{type(site[0]).__name__}.{site[1]} is a copy of a sharded parameter; "

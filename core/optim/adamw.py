@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from yafsdp import kernels
 from yafsdp.engine import compat
-from yafsdp.engine.flat import Flat, flat_of
+from yafsdp.engine.flat import FlatParamGroup, flat_of
 from yafsdp.engine.tensor import ShardedTensor, whole_of
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -95,7 +95,7 @@ class AdamW(torch.optim.Optimizer):
         self._update(flats, torch.where(norm.isfinite(), clip, math.nan))
         return loss
 
-    def _norm(self, active: list[torch.Tensor], flats: list[Flat]) -> torch.Tensor:
+    def _norm(self, active: list[torch.Tensor], flats: list[FlatParamGroup]) -> torch.Tensor:
         ours = set(map(id, active))
         squares: dict[Any, list[torch.Tensor]] = {}  # by mesh; None for unsharded parameters
         counted: set[int] = set()
@@ -122,9 +122,9 @@ class AdamW(torch.optim.Optimizer):
             total += part.to(total.device)
         return total.sqrt()
 
-    def _update(self, flats: list[Flat], clip: torch.Tensor) -> None:
+    def _update(self, flats: list[FlatParamGroup], clip: torch.Tensor) -> None:
         # A copy that is current now stays so if each piece of it is written with its master.
-        current = [flat for flat in flats if flat.copy_stamp == flat.watch.stamp()]
+        current = [flat for flat in flats if flat.copy_stamp == flat.tracker.stamp()]
         copies = {
             id(parameter): flat.piece(flat.copy, index)
             for flat in current
@@ -155,7 +155,7 @@ class AdamW(torch.optim.Optimizer):
             taken = clip.isfinite().float()
             compat.add_to_each(idle_steps, [taken.to(step.device) for step in idle_steps])
         for flat in flats:
-            flat.watch.wrote()
+            flat.tracker.wrote()
             flat.gradients.sq_norm_stamp = None
         for flat in current:
-            flat.copy_stamp = flat.watch.stamp()
+            flat.copy_stamp = flat.tracker.stamp()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Schedule:
+class LRSchedule:
     peak: float
     warmup_steps: int
     decay_steps: int

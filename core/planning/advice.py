@@ -9,7 +9,7 @@ from typing import Any
 from yafsdp.planning.machine import GIB
 from yafsdp.planning.plans import Plan
 from yafsdp.planning.setting import Setting
-from yafsdp.planning.sharding import count_blocks, reduction_of
+from yafsdp.planning.sharding import count_blocks, route_of
 
 MOST_GPUS = 4096
 # A gain below this is within the planner's error, and is not worth more memory.
@@ -30,7 +30,7 @@ def _with(plan: Plan, **fields: Any) -> Plan:
 def _can_reduce(plan: Plan) -> bool:
     """Two hops cannot serve a hybrid group that lies unevenly on its nodes."""
     try:
-        reduction_of(plan.setting, plan.machine)
+        route_of(plan.setting, plan.machine)
     except ValueError:
         return False
     return True

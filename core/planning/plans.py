@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from yafsdp.engine.schedule import Phase
+from yafsdp.engine.gather_schedule import Phase
 from yafsdp.planning.host import HostMemory, host_memory
 from yafsdp.planning.machine import GIB, Machine
 from yafsdp.planning.replay import REPLAYED_MICRO_BATCHES, Compute, Issue, Step, replay
@@ -14,6 +14,8 @@ from yafsdp.planning.setting import Setting
 from yafsdp.planning.sharding import Sharded, shard
 from yafsdp.planning.timing import Time, time_step
 from yafsdp.planning.trace import UnitCost, unit_costs
+from yafsdp.training.objective import Objective
+from yafsdp.training.objectives import objective_class
 
 # Assumed: CUDA's context, NCCL's rings and cuBLAS's buffers, and what the allocator cannot reuse.
 _FIXED_RESERVE = 2 * GIB
@@ -39,19 +41,23 @@ class Plan:
     setting: Setting
     machine: Machine
 
+    @property
+    def _objective(self) -> type[Objective]:
+        return objective_class(self.setting.objective)
+
     @functools.cached_property
     def _model(self) -> Sharded:
         return shard(self.setting, self.machine)
 
     @functools.cached_property
     def _reference(self) -> Sharded | None:
-        needed = self.setting.objective == "dpo" and self.setting.lora is None
+        needed = self._objective.needs_second_model(self.setting.lora is not None)
         return shard(self.setting, self.machine, reference=True) if needed else None
 
     @functools.cached_property
     def _step(self) -> Step:
         count = min(self.micro_batches, REPLAYED_MICRO_BATCHES)
-        return replay(self._model, self._reference, self.setting.objective == "dpo", count)
+        return replay(self._model, self._reference, self._objective.has_reference, count)
 
     @functools.cached_property
     def _costs(self) -> list[UnitCost]:
@@ -76,7 +82,7 @@ class Plan:
         """What one rank computes in a step, with all that it computes twice."""
         count, size, last = self.setting.micro_batches(self.machine.gpus)
         each = sum(cost.forward.flops + cost.backward.flops for cost in self._costs)
-        if self.setting.objective == "dpo":
+        if self._objective.has_reference:
             each += sum(cost.inference.flops for cost in self._costs)
         return each * (count - 1 + last / size)
 
@@ -96,7 +102,7 @@ class Plan:
             shards += self._peak_with_gradients(peaks) - peak - model.gradient_bytes
         reserve = _FIXED_RESERVE if machine.gpu.cuda else _CPU_RESERVE
         reserve += int(_RESERVE_SHARE * (shards + optimizer + buffers + peak))
-        if model.reduction != "reduce_scatter":
+        if model.route.collective == "all_to_all":
             reserve += sum(map(machine.connection_bytes, model.hops))
         return Memory(shards, optimizer, buffers, peak - logits, logits, reserve)
 

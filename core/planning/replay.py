@@ -1,4 +1,4 @@
-"""Takes the engine's own `Schedule` and `Pool` through a step, and records what they ask for."""
+"""Takes the engine's own schedules and pools through a step, and records what they ask for."""
 
 import functools
 from dataclasses import dataclass
@@ -8,9 +8,10 @@ import torch
 
 from yafsdp.engine.compat import COALESCED
 from yafsdp.engine.gather import quantized_bytes
-from yafsdp.engine.pool import Pool
-from yafsdp.engine.schedule import Phase, Schedule, orderly_step
-from yafsdp.engine.stats import Meter
+from yafsdp.engine.gather_schedule import GatherSchedule, Phase, default_order
+from yafsdp.engine.pool import BufferPool
+from yafsdp.engine.reduce_schedule import FlatRoute, Hop, ReduceSchedule
+from yafsdp.engine.stats import EngineMeter
 from yafsdp.planning.machine import Collective, Group
 from yafsdp.planning.sharding import Sharded
 
@@ -53,29 +54,22 @@ class Step(NamedTuple):
     buffer_bytes: int
 
 
-class _Reduction(NamedTuple):
-    flat: int
-    issue: Issue
-    pieces: torch.Tensor  # the rows that arrive
-    loans: list[tuple[Pool, torch.Tensor]]  # in a first hop, the buffer that is sent is last
-    last_hop: bool
-    all_reduce: bool
-
-
 class _Engine:
-    """One model's calls into its schedule and pool, with events in the place of their effects."""
+    """One model's `GatherOps` and `ReduceOps`, which record events and do no work."""
 
     def __init__(self, model: Sharded, events: list[Event]) -> None:
         self._model, self._events = model, events
-        self._schedule = Schedule(model.units, model.slots, self)
+        self._schedule = GatherSchedule(model.units, model.slots, self)
         self._schedule.forward_only = set(model.forward_only)
-        self._meter = Meter(torch.device("meta"))
-        self._pool, self._second_hop_pool = Pool(self._meter), Pool(self._meter)
+        self._meter = EngineMeter(torch.device("meta"))
+        self._pool = BufferPool(self._meter)
+        routes = [FlatRoute("", flat.layout.shard_numel, model.route) for flat in model.flats]
+        self._reductions: ReduceSchedule[Issue] = ReduceSchedule(
+            routes, self, self._meter, self._pool
+        )
         self._gathers: dict[int, tuple[Issue, torch.Tensor | None]] = {}
-        self._second_shards: set[int] = set()
+        self._secondary_shards: set[int] = set()
         self._sinks: dict[int, torch.Tensor] = {}
-        self._first_hop: list[_Reduction] = []
-        self._second_hops: list[list[_Reduction]] = []
         self._all_reduces: list[Issue] = []
         self._flags: Issue | None = None
         self._summed: set[int] = set()  # the flats that have a gradient shard
@@ -84,9 +78,9 @@ class _Engine:
     @property
     def buffer_bytes(self) -> int:
         model, second = self._model, 0
-        if model.neighbours:
+        if model.secondary_group:
             numel = sum(flat.layout.numel for flat in model.flats if not flat.in_root)
-            second = numel * model.dtype.itemsize // model.neighbours.size
+            second = numel * model.dtype.itemsize // model.secondary_group.size
         return sum(model.slots.nbytes) + second + self._meter.stats.buffer_bytes
 
     def _issue(self, collective: Collective, group: Group, nbytes: int) -> Issue:
@@ -101,7 +95,7 @@ class _Engine:
         nbytes: int,
         after: Issue | None = None,
     ) -> Issue:
-        """As `Wire.issue` does. Returns the last call, which ends after the others."""
+        """As `Collectives.issue` does. Returns the last call, which ends after the others."""
         layout = self._model.flats[flat].layout
         coalesced = self._model.cuda and collective in COALESCED
         for numel in [layout.shard_numel] if coalesced else layout.part_numels:
@@ -109,19 +103,19 @@ class _Engine:
             self._events.append(issue)
         return issue
 
-    # The schedule's `Mover`.
+    # The gather schedule's `GatherOps`.
 
     def gather(self, flat: int) -> None:
         model, layout = self._model, self._model.flats[flat].layout
         nbytes, messages = layout.numel * model.dtype.itemsize, None
-        if model.neighbours and flat in self._second_shards:
-            self._gathers[flat] = self._issue("all_gather", model.neighbours, nbytes), None
+        if model.secondary_group and flat in self._secondary_shards:
+            self._gathers[flat] = self._issue("all_gather", model.secondary_group, nbytes), None
             return
         if model.offloaded:
             self._events.append(Copy(0, nbytes // layout.ranks))
         if model.quantized:
             shape = layout.ranks, quantized_bytes(layout.shard_numel)
-            messages = self._pool.take("", shape, torch.uint8)
+            messages = self._pool.acquire("", shape, torch.uint8)
             self._recode(layout.shard_numel, _REFERENCE_ENCODE)
             issue = self._issue("all_gather", model.shards, messages.nbytes)
         else:
@@ -135,9 +129,9 @@ class _Engine:
         self._events.append(Wait(issue))
         if messages is not None:
             self._recode(model.flats[flat].layout.numel, _REFERENCE_DECODE)
-            self._pool.give("", messages)
+            self._pool.release("", messages)
         if not model.flats[flat].in_root:
-            self._second_shards.add(flat)
+            self._secondary_shards.add(flat)
 
     def evict(self, flat: int) -> None:
         self.wait(flat)
@@ -158,13 +152,13 @@ class _Engine:
 
     def backward(self, last: bool) -> None:
         model = self._model
-        self._settle()
-        self._schedule.accumulating = not last
+        self._wait_reduce()
+        self._schedule.accumulating = self._reductions.accumulating = not last
         trained = [[f for f in unit.flats if model.flats[f].trainable] for unit in model.units]
         first_user = {f: unit for unit in reversed(range(len(trained))) for f in trained[unit]}
         # Autograd stops at the first unit that has something to train.
         earliest = min(first_user.values())
-        for unit, phase in orderly_step(model.units):
+        for unit, phase in default_order(model.units):
             if phase is Phase.BACKWARD and (unit == 0 or unit >= earliest):
                 for flat in model.units[unit].flats:
                     self.wait(flat)
@@ -177,12 +171,12 @@ class _Engine:
             flags = sum(len(model.flats[flat].layout.shapes) for flat in first_user)
             self._flags = self._issue("all_reduce", model.shards, 4 * flags)
         if last:
-            self._settle()
+            self._wait_reduce()
             self._drop(but=set())
             self._events.append(Wait(self._issue("all_reduce", model.shards, 4)))  # the norm
             self._summed, self._gradient_bytes = set(), 0  # zero_grad()
         else:
-            self._defer()
+            self._reductions.defer()
         self._schedule.end_backward()
 
     def _visit(self, unit: int, phase: Phase) -> None:
@@ -191,104 +185,23 @@ class _Engine:
 
     def _drop(self, but: set[int]) -> None:
         self._schedule.drop([flat for flat in self._schedule.gathered if flat not in but])
-        self._second_shards.clear()
+        self._secondary_shards.clear()
 
-    # Gradients, in the steps of the engine's `Reducer`.
-
-    def _take_bucket(self, flat: int) -> torch.Tensor:
-        model, rows = self._model, self._model.hops[0].size
-        return self._pool.take("", (rows, model.flats[flat].layout.numel // rows), model.wire)
+    def _send_buffer(self, flat: int) -> torch.Tensor:
+        route, numel = self._model.route, self._model.flats[flat].layout.numel
+        return self._pool.acquire("", route.send_shape(numel), route.dtype)
 
     def _claim_sinks(self, flats: list[int]) -> None:
         for flat in flats:
             if self._model.sinks and flat not in self._sinks:
-                self._sinks[flat] = self._take_bucket(flat)
+                self._sinks[flat] = self._send_buffer(flat)
 
     def _reduce(self, flats: list[int]) -> None:
-        if not flats:
-            return
-        for reduction in self._first_hop:
-            self._events.append(Wait(reduction.issue))
-            pool, sent = reduction.loans.pop()
-            pool.give("", sent)
-        packed = [self._pack(flat) for flat in flats]
-        self._advance()
-        self._first_hop = list(map(self._send, flats, packed))
+        if flats:
+            self._reductions.send(flats)
 
-    def _pack(self, flat: int) -> torch.Tensor:
-        if (sent := self._sinks.pop(flat, None)) is None:
-            sent = self._take_bucket(flat)
-            self._events.append(Copy(sent.numel() * self._model.dtype.itemsize + sent.nbytes))
-        return sent
-
-    def _send(self, flat: int, sent: torch.Tensor) -> _Reduction:
-        model = self._model
-        rows, length = sent.shape
-        collective: Collective = "all_to_all"
-        if model.reduction == "reduce_scatter":
-            # gloo's ranks keep each peer's piece, to add up afterwards.
-            collective, rows = "reduce_scatter", 1 if model.cuda else max(1, rows - 1)
-        pieces = self._pool.take("", (rows, length), model.wire)
-        issue = self._issue_parts(collective, model.hops[0], flat, sent.nbytes)
-        loans = [(self._pool, pieces), (self._pool, sent)]
-        all_reduce = not self._schedule.accumulating  # replicas exchange once a step
-        return _Reduction(flat, issue, pieces, loans, len(model.hops) == 1, all_reduce)
-
-    def _advance(self) -> None:
-        if unit := self._first_hop:
-            self._first_hop = []
-            self._sum_second_hops(keep=int(self._schedule.accumulating))
-            if unit[0].last_hop:
-                for reduction in unit:
-                    self._add_to_shard(reduction)
-            else:
-                self._second_hops.append([self._send_across(each, False) for each in unit])
-
-    def _sum_second_hops(self, keep: int = 0) -> None:
-        while len(self._second_hops) > keep:
-            for reduction in self._second_hops.pop(0):
-                self._add_to_shard(reduction)
-
-    def _send_across(self, first: _Reduction, background: bool) -> _Reduction:
-        model, pool, across = self._model, self._second_hop_pool, self._model.hops[1]
-        shape = across.size, model.flats[first.flat].layout.shard_numel
-        sums, pieces = pool.take("", shape, model.wire), pool.take("", shape, model.wire)
-        loans = [(pool, sums), (pool, pieces)]
-        if background:
-            loans += first.loans
-        else:
-            self._events.append(Wait(first.issue))
-            _return_loans(first)
-        self._events.append(Copy(first.pieces.nbytes + sums.nbytes))
-        after = first.issue if background else None
-        issue = self._issue_parts("all_to_all", across, first.flat, sums.nbytes, after)
-        return first._replace(issue=issue, pieces=pieces, loans=loans, last_hop=True)
-
-    def _add_to_shard(self, reduction: _Reduction) -> None:
-        model, length = self._model, self._model.flats[reduction.flat].layout.shard_numel
-        moved = 4 * length * (2 if reduction.flat in self._summed else 1)
-        if reduction.flat not in self._summed and not model.offloaded:
-            self._gradient_bytes += 4 * length
-        self._summed.add(reduction.flat)
-        self._events.append(Wait(reduction.issue))
-        self._events.append(Copy(reduction.pieces.nbytes + moved, moved * model.offloaded))
-        if model.replicas and reduction.all_reduce:
-            self._all_reduces.append(self._issue("all_reduce", model.replicas, 4 * length))
-        if model.offloaded:
-            self._events += map(Wait, self._all_reduces[-1:])
-            self._pool.give("", self._pool.take("", (1, length), torch.float32))
-        _return_loans(reduction)
-
-    def _defer(self) -> None:
-        """See Note [Deferred gradients]. The trainer meets none of the exceptions."""
-        unit, self._first_hop = self._first_hop, []
-        self._second_hops.append(
-            [each if each.last_hop else self._send_across(each, True) for each in unit]
-        )
-
-    def _settle(self) -> None:
-        self._advance()
-        self._sum_second_hops()
+    def _wait_reduce(self) -> None:
+        self._reductions.finish()
         self._events += map(Wait, self._all_reduces)
         self._all_reduces.clear()
         if flags := self._flags:
@@ -297,21 +210,56 @@ class _Engine:
             if replicas := self._model.replicas:
                 self._events.append(Wait(self._issue("all_reduce", replicas, flags.nbytes)))
 
+    # The reduce schedule's `ReduceOps`.
 
-def _return_loans(reduction: _Reduction) -> None:
-    for pool, loan in reduction.loans:
-        pool.give("", loan)
+    def pack(self, flat: int) -> torch.Tensor:
+        if (sent := self._sinks.pop(flat, None)) is None:
+            sent = self._send_buffer(flat)
+            self._events.append(Copy(sent.numel() * self._model.dtype.itemsize + sent.nbytes))
+        return sent
+
+    def start_first_hop(self, flat: int, received: torch.Tensor, sent: torch.Tensor) -> Issue:
+        model = self._model
+        return self._issue_parts(model.route.collective, model.hops[0], flat, sent.nbytes)
+
+    def start_second_hop(
+        self, first: Hop[Issue], received: torch.Tensor, sums: torch.Tensor, background: bool
+    ) -> Issue:
+        if not background:
+            self.wait_hop(first.work)
+        self._events.append(Copy(first.received.nbytes + sums.nbytes))
+        after = first.work if background else None
+        return self._issue_parts("all_to_all", self._model.hops[1], first.flat, sums.nbytes, after)
+
+    def wait_hop(self, work: Issue) -> None:
+        self._events.append(Wait(work))
+
+    def add_to_shard(self, last: Hop[Issue]) -> None:
+        model, length = self._model, self._model.flats[last.flat].layout.shard_numel
+        moved = 4 * length * (2 if last.flat in self._summed else 1)
+        if last.flat not in self._summed and not model.offloaded:
+            self._gradient_bytes += 4 * length
+        self._summed.add(last.flat)
+        self.wait_hop(last.work)
+        self._events.append(Copy(last.received.nbytes + moved, moved * model.offloaded))
+        if model.replicas and not self._reductions.accumulating:
+            self._all_reduces.append(self._issue("all_reduce", model.replicas, 4 * length))
+        if model.offloaded:
+            self._events += map(Wait, self._all_reduces[-1:])
+            self._pool.release("", self._pool.acquire("", (1, length), torch.float32))
 
 
 @functools.lru_cache(maxsize=64)
-def replay(model: Sharded, reference: Sharded | None, dpo: bool, micro_batches: int) -> Step:
+def replay(
+    model: Sharded, reference: Sharded | None, has_reference: bool, micro_batches: int
+) -> Step:
     """A step after the first, whose order the schedule has learnt."""
     events: list[Event] = []
     policy = _Engine(model, events)
     frozen = _Engine(reference, events) if reference else None
     recorded = []
     for index in 2 * list(range(micro_batches)):
-        if dpo:
+        if has_reference:
             (frozen or policy).forward(Phase.INFERENCE)
         policy.forward(Phase.FORWARD)
         policy.backward(last=index == micro_batches - 1)

@@ -7,6 +7,7 @@ import torch
 
 from yafsdp.engine.topology import Reduction
 from yafsdp.models import LoraConfig, ModelSpec
+from yafsdp.training.objectives import objective_class
 
 
 @dataclass(frozen=True)
@@ -15,7 +16,7 @@ class Setting:
     seq_len: int
     global_batch_size: int
     micro_batch_size: int = 1
-    objective: Literal["pretrain", "sft", "dpo"] = "pretrain"
+    objective: str = "pretrain"
     dtype: torch.dtype = torch.bfloat16
     recompute_layers: int = 0
     lora: LoraConfig | None = None
@@ -31,7 +32,7 @@ class Setting:
 
     @property
     def documents_per_sample(self) -> int:
-        return 2 if self.objective == "dpo" else 1
+        return objective_class(self.objective).layout.documents_per_sample
 
     @property
     def tokens_per_step(self) -> int:
@@ -47,7 +48,5 @@ class Setting:
 
     @property
     def model_flops_per_token(self) -> float:
-        """PaLM's count, less the weight gradients that LoRA spares, plus DPO's reference."""
-        full = self.model.flops_per_token(self.seq_len)
-        spared = self.model.flops_per_token(0) / 3 if self.lora else 0
-        return full - spared + (full / 3 if self.objective == "dpo" else 0)
+        count, lora = objective_class(self.objective).flops_per_token, self.lora is not None
+        return count(self.model.flops_per_token, self.seq_len, lora)

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from yafsdp.engine.schedule import Phase
+from yafsdp.engine.gather_schedule import Phase
 from yafsdp.planning.machine import BANDWIDTH_SHARE, HOST_BANDWIDTH, Group, Machine
 from yafsdp.planning.replay import Compute, Copy, Event, Issue, Step, Wait
 from yafsdp.planning.setting import Setting

@@ -18,6 +18,7 @@ from yafsdp.planning.setting import Setting
 from yafsdp.planning.sharding import count_blocks
 from yafsdp.planning.stand_ins import TRITON_OPS
 from yafsdp.planning.tally import Cost, FakeTensorMode, Tally
+from yafsdp.training.objectives import objective_class
 
 _HEAD_DIM = 64
 
@@ -42,10 +43,11 @@ class _Case(NamedTuple):
 def unit_costs(setting: Setting, samples: int, cuda: bool, sinks: bool) -> list[UnitCost]:
     """For the embedding, each block and the head, on a micro-batch of the longest samples."""
     spec, lora = setting.model, setting.lora
+    has_reference = objective_class(setting.objective).has_reference
     llama = spec.llama or _similar_llama(spec)
     if lora:
         targets = {target.rpartition(".")[2] for target in lora.targets if spec.llama}
-        dropout = lora.dropout * (setting.objective != "dpo")
+        dropout = lora.dropout * (not has_reference)
         lora = dataclasses.replace(lora, targets=tuple(sorted(targets)), dropout=dropout)
     fused = setting.fused and spec.llama is not None
     case = _Case(
@@ -61,7 +63,7 @@ def unit_costs(setting: Setting, samples: int, cuda: bool, sinks: bool) -> list[
     plain = _trace(case, recompute=False)
     recomputed = _trace(case, recompute=True) if setting.recompute_layers else plain
     reference = plain
-    if lora and setting.objective == "dpo":  # its reference is the model with the adapters off
+    if lora and has_reference:  # The reference is then the model with its adapters off.
         reference = _trace(case._replace(lora=None), recompute=False)
     extra = 0
     if cuda and (setting.dtype.itemsize == 4 or setting.attention == "sdpa"):
@@ -107,7 +109,7 @@ class _Weights:
         self._grads: dict[Tensor, Tensor] = {}
         self._seen: set[Tensor] = set()
 
-    def lend(self, unit: nn.Module) -> None:
+    def note_alias(self, unit: nn.Module) -> None:
         sites = [
             (compat.parameters_of(module), name, parameter)
             for module in unit.modules()
@@ -150,7 +152,7 @@ def _trace(case: _Case, recompute: bool) -> list[tuple[Cost, Cost]]:
 
     def begin(unit: nn.Module, _: Any) -> None:
         tally.cost = costs[unit][0]
-        weights.lend(unit)
+        weights.note_alias(unit)
 
     def end(unit: nn.Module, _: Any, output: Tensor) -> None:
         if output.requires_grad:

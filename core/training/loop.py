@@ -3,22 +3,22 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.profiler import record_function
 
 from yafsdp.data import Batch, Step
+from yafsdp.parallel.dims import ParallelDims
 from yafsdp.training.display import Display
-from yafsdp.training.meters import Position, Skips, Speed, traced
+from yafsdp.training.meters import Position, SkipCounter, SpeedMeter, traced
 from yafsdp.training.metrics import MetricsFile
-from yafsdp.training.objectives import Objective
+from yafsdp.training.objective import Objective
 from yafsdp.training.passes import accumulate_gradients, evaluate, global_means
+from yafsdp.training.protocols import BatchSource, Optimizer, ShardedModel
 from yafsdp.training.stopping import StopVote
 
 
@@ -41,28 +41,28 @@ class Cadence:
 class Trainer:
     """Trains a sharded model from `position` on. Every rank builds one and calls `run`."""
 
-    model: Any
-    optimizer: Any
+    model: ShardedModel
+    optimizer: Optimizer
     objective: Objective
     learning_rate: Callable[[int], float]
-    data: Iterable[Step]  # from `position.samples` on
+    data: BatchSource
     held_out: Callable[[], Iterable[Batch]] | None
-    save: Callable[[Position], None]  # may finish in the background
+    save: Callable[[Position], None]  # It may finish in the background.
     cadence: Cadence
     position: Position
     run_dir: Path
-    device: torch.device
-    helpers: Sequence[Any] = ()  # other sharded models whose waits count, such as a reference
-    peak_tokens_per_s: float | None = None  # at the devices' peak FLOPS
+    dims: ParallelDims
+    reference: ShardedModel | None = None  # Its waits count in the metrics too.
+    peak_tokens_per_s: float | None = None  # The speed at 100% MFU.
     stop: StopVote = dataclasses.field(default_factory=StopVote)
 
     def __post_init__(self) -> None:
-        leads, position = dist.get_rank() == 0, self.position
+        leads, position = self.dims.rank == 0, self.position
         self._metrics = MetricsFile(self.run_dir, position.step) if leads else None
         self._display = Display(position.step, self.cadence.steps, shown=leads)
-        self._skips = Skips(position, self.cadence.max_skipped_steps)
-        models = [self.model, *self.helpers]
-        self._speed = Speed(position, models, self.device, self.peak_tokens_per_s)
+        self._skips = SkipCounter(position, self.cadence.max_skipped_steps)
+        models = [model for model in (self.model, self.reference) if model is not None]
+        self._speed = SpeedMeter(position, models, self.dims.device, self.peak_tokens_per_s)
         self._baseline: dict[str, float] = {}
 
     def run(self) -> None:
@@ -89,11 +89,11 @@ class Trainer:
         position = self.position
         for group in self.optimizer.param_groups:
             group["lr"] = self.learning_rate(position.step + 1)
-        sums = accumulate_gradients(self.model, self.objective, step, self.device)
+        sums = accumulate_gradients(self.model, self.objective, step, self.dims)
         with record_function("optimizer"):
-            self.optimizer.step()  # clips, and skips on a non-finite norm
+            self.optimizer.step()
             self.optimizer.zero_grad()
-        self._skips.note(self.optimizer.grad_norm)
+        self._skips.record(self.optimizer.grad_norm)
         position.step += 1
         position.samples += step.samples
         position.tokens += step.tokens
@@ -128,7 +128,7 @@ class Trainer:
                 self.model,
                 self.objective,
                 self.held_out(),
-                self.device,
+                self.dims.device,
                 interrupted=lambda: not last and self.stop.poll(),
             )
         return {prefix + name: value for name, value in means.items()}
@@ -146,7 +146,7 @@ class Trainer:
         return False
 
     def _count_skips(self) -> None:
-        if skipped := self._skips.settle():
+        if skipped := self._skips.read():
             steps = ", ".join(map(str, skipped))
             self._display.say(f"warning: skipped step {steps}: the gradient was not finite")
 
@@ -159,6 +159,6 @@ class Trainer:
 
     def _profiler(self) -> contextlib.AbstractContextManager[Any]:
         steps_left = self.cadence.steps - self.position.step
-        if self.cadence.profile and dist.get_rank() == 0 and steps_left > 0:
+        if self.cadence.profile and self.dims.rank == 0 and steps_left > 0:
             return traced(self.run_dir / "profile", steps_left)
         return contextlib.nullcontext()

@@ -15,9 +15,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from yafsdp.training.errors import TrainingError
+from yafsdp.training.protocols import ShardedModel
 
 TRACED_STEPS = 3
-_WARM_STEPS = 2  # the engine records its schedule on the first step
+_WARM_STEPS = 2  # The engine records its schedule in the first step.
 
 
 @dataclass
@@ -31,7 +32,7 @@ class Position:
     skipped_in_a_row: int = 0
 
 
-class Skips:
+class SkipCounter:
     """Counts the steps that the optimizer skipped, from gradient norms kept on the device."""
 
     def __init__(self, position: Position, limit: int) -> None:
@@ -39,10 +40,10 @@ class Skips:
         self._limit = limit
         self._norms: list[Tensor] = []
 
-    def note(self, grad_norm: Tensor) -> None:
+    def record(self, grad_norm: Tensor) -> None:
         self._norms.append(grad_norm.clone())
 
-    def settle(self) -> list[int]:
+    def read(self) -> list[int]:
         """Waits for the device. Returns the newly skipped steps, or raises at the limit."""
         position, skipped = self._position, []
         norms = torch.stack(self._norms).tolist() if self._norms else []
@@ -71,13 +72,13 @@ def _peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
-class Speed:
+class SpeedMeter:
     """Means over the steps since the last `restart`."""
 
     def __init__(
         self,
         position: Position,
-        models: Sequence[Any],
+        models: Sequence[ShardedModel],
         device: torch.device,
         peak_tokens_per_s: float | None,
     ) -> None:

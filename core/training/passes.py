@@ -1,7 +1,6 @@
 """The two ways through a model: a step's gradients, and an evaluation."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -9,7 +8,9 @@ from torch import Tensor
 from torch.profiler import record_function
 
 from yafsdp.data import Batch, Step
-from yafsdp.training.objectives import Objective
+from yafsdp.parallel.dims import ParallelDims
+from yafsdp.training.objective import Objective
+from yafsdp.training.protocols import AccumulatingModel, ShardedModel
 
 
 def _add(totals: dict[str, Tensor], sums: dict[str, Tensor]) -> None:
@@ -18,20 +19,27 @@ def _add(totals: dict[str, Tensor], sums: dict[str, Tensor]) -> None:
 
 
 def accumulate_gradients(
-    model: Any, objective: Objective, step: Step, device: torch.device
+    model: AccumulatingModel,
+    objective: Objective,
+    step: Step,
+    dims: ParallelDims,
+    backward: Callable[[Tensor], object] = Tensor.backward,
 ) -> dict[str, Tensor]:
-    """Leaves the gradient of the step's mean loss, and returns this rank's sums. No host sync."""
+    """Leaves the gradient of the step's mean loss, and returns this rank's sums.
+
+    It never makes the host wait for the device.
+    """
     # The engine averages over ranks, and the objective wants their sum.
-    scale = dist.get_world_size() / max(1, objective.count(step))
+    scale = dims.data_parallel_size / max(1, objective.count(step))
     totals: dict[str, Tensor] = {}
     for index, batch in enumerate(step.batches, 1):
         last = index == len(step.batches)
         model.set_is_last_backward(last)
-        model.set_requires_all_reduce(last)  # replicas exchange once a step
+        model.set_requires_all_reduce(last)  # Replicas add up their gradients once a step.
         with record_function("forward"):
-            sums = objective(model, batch.to(device))
+            sums = objective(model, batch.to(dims.device))
         with record_function("backward"):
-            ((sums["loss"] + sums.get("aux_loss", 0)) * scale).backward()
+            backward((sums["loss"] + sums.get("aux_loss", 0)) * scale)
         _add(totals, sums)
     return totals
 
@@ -47,7 +55,7 @@ def global_means(sums: dict[str, Tensor]) -> dict[str, float]:
 
 @torch.no_grad()
 def evaluate(
-    model: Any,
+    model: ShardedModel,
     objective: Objective,
     batches: Iterable[Batch],
     device: torch.device,
@@ -55,7 +63,7 @@ def evaluate(
 ) -> dict[str, float]:
     """The objective's means, or nothing once `interrupted`. Ranks bring equally many batches."""
     totals: dict[str, Tensor] = {}
-    model.eval()
+    model.train(False)
     try:
         for batch in batches:
             if interrupted():

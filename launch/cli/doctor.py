@@ -20,6 +20,7 @@ def command(
     """Check versions, GPUs, storage and bandwidth, on one node or on many."""
     if under_launcher():
         from yafsdp.launch.doctor.checks import check_job
+        from yafsdp.parallel.dims import ParallelDims
 
-        run_rank(lambda device: check_job(device, folder, brief=False))
+        run_rank(lambda device: check_job(ParallelDims.current(device), folder, brief=False))
     raise typer.Exit(launch("yafsdp.launch.doctor.checks", [str(folder)], nproc=nproc))

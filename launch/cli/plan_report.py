@@ -8,6 +8,7 @@ from yafsdp.errors import UsageError
 from yafsdp.launch.run import plans
 from yafsdp.launch.run.plans import size
 from yafsdp.planning import Plan
+from yafsdp.training.objectives import objective_class
 
 _BAR_WIDTH = 24
 _PARTS = {
@@ -59,7 +60,7 @@ def figures(plan: Plan, steps: int, price: float | None) -> dict[str, Any]:
 def notes(plan: Plan) -> list[str]:
     """Where a plan is a bound or an estimate."""
     setting, found = plan.setting, []
-    if setting.objective != "pretrain":
+    if not objective_class(setting.objective).layout.packed:
         found.append(
             "every example counts as data.seq_len tokens long; shorter ones take less time"
         )

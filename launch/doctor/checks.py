@@ -24,6 +24,7 @@ from yafsdp.launch.doctor import bandwidth
 from yafsdp.launch.process.hardware import usable_cores
 from yafsdp.launch.process.ranks import run_rank
 from yafsdp.models.attention import Packing, attend, resolve_backend
+from yafsdp.parallel.dims import ParallelDims
 
 MIN_SHARED_MEMORY = 2**30
 SLOW_SHARE = 0.5  # of the median rank's bandwidth
@@ -215,10 +216,9 @@ def examine(device: torch.device, folder: Path, per_node: int, *, brief: bool) -
     return findings
 
 
-def check_job(device: torch.device, folder: str | Path, *, brief: bool = True) -> None:
+def check_job(dims: ParallelDims, folder: str | Path, *, brief: bool = True) -> None:
     """Prints the findings on rank 0, and raises on every rank if the job cannot run."""
-    per_node = int(os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size()))
-    findings = examine(device, Path(folder).expanduser(), per_node, brief=brief)
+    findings = examine(dims.device, Path(folder).expanduser(), dims.node_size, brief=brief)
     if dist.get_rank() == 0:
         print(*findings, sep="\n", flush=True)
     dist.all_reduce(torch.zeros(1))  # a rank that raised first would cut the report short
@@ -229,4 +229,4 @@ def check_job(device: torch.device, folder: str | Path, *, brief: bool = True) -
 
 
 if __name__ == "__main__":
-    run_rank(lambda device: check_job(device, sys.argv[1], brief=False))
+    run_rank(lambda device: check_job(ParallelDims.current(device), sys.argv[1], brief=False))

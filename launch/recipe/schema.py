@@ -1,11 +1,19 @@
 """The recipe's keys and types. Imports no torch, so a mistake is reported at once."""
 
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, model_validator
 
 from yafsdp.errors import UsageError
 from yafsdp.launch.recipe.text import dump
+from yafsdp.training.objectives import objective_class, objective_names
+
+if TYPE_CHECKING:
+    from yafsdp.training.objective import Objective
+
+    ObjectiveName = str
+else:
+    ObjectiveName = Literal[objective_names()]
 
 STDLIB_CORPUS = "builtin:python-stdlib"
 
@@ -266,7 +274,7 @@ class Tracking(Section):
 
 
 class Recipe(Section):
-    objective: Annotated[Literal["pretrain", "sft", "dpo"], _ANY_CASE] = Field(
+    objective: Annotated[ObjectiveName, _ANY_CASE] = Field(
         default="pretrain",
         description="Pre-training, supervised fine-tuning or preference alignment.",
     )
@@ -287,6 +295,10 @@ class Recipe(Section):
     dpo: Dpo = Field(default=Dpo(), description="Read by `objective: dpo`.")
     checkpoint: Checkpoint = Field(default=Checkpoint(), description="Saving.")
     tracking: Tracking = Field(default=Tracking(), description="MLflow.")
+
+    @property
+    def objective_class(self) -> "type[Objective]":
+        return objective_class(self.objective)
 
     def to_yaml(self, *, defaults: bool = True) -> str:
         """Text that `load_recipe` reads back as this recipe, with or without unset keys."""

@@ -57,7 +57,7 @@ def data_spec(recipe: Recipe, held_out: bool = False) -> DataSpec:
         key = "data.eval_path" if held_out else "data.path"
         raise UsageError(f"{key}: give a file, folder or glob, or a list of them")
     return DataSpec(
-        objective=recipe.objective,
+        objective=recipe.objective_class.layout.name,
         sources=parse_sources([source.model_dump() for source in sources]),
         columns=data.columns,
         seq_len=data.seq_len,

@@ -12,7 +12,7 @@ from yafsdp.launch.recipe import specs
 from yafsdp.launch.recipe.schema import Recipe, Sharding
 from yafsdp.planning.advice import MOST_GPUS
 from yafsdp.planning.machine import GIB
-from yafsdp.planning.sharding import reduction_of
+from yafsdp.planning.sharding import route_of
 
 _GPU_ALIASES = {
     "a100": "a100-80gb",
@@ -90,7 +90,7 @@ def setting_of(recipe: Recipe, spec: models.ModelSpec, cuda: bool = True) -> pla
 def make_plan(recipe: Recipe, spec: models.ModelSpec, machine: planning.Machine) -> planning.Plan:
     setting = setting_of(recipe, spec, machine.gpu.cuda)
     try:
-        reduction_of(setting, machine)
+        route_of(setting, machine)
     except ValueError as error:
         raise UsageError(f"sharding.reduce: {error}") from None
     return planning.Plan(setting, machine)

@@ -55,7 +55,7 @@ def _write_model_files(job: Job) -> None:
         spelled_out = models.build(spec, lora=lora).lora or lora
         base = recipe.model.path and specs.model_spec(recipe).source
         adapter_config = spelled_out.peft_config(base)
-    chat = recipe.objective != "pretrain"
+    chat = not job.corpus.layout.packed
     checkpoint.write_model_files(
         job.run_dir,
         config=spec.hf_config,

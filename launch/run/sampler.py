@@ -15,6 +15,8 @@ from yafsdp.generation.sampling import Sampling, generate
 from yafsdp.launch.process.ranks import run_rank
 from yafsdp.launch.run import build
 from yafsdp.launch.run.trained import Trained
+from yafsdp.parallel.dims import ParallelDims
+from yafsdp.parallel.parallelize import ParallelConfig, parallelize
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,11 +42,11 @@ def _encode(request: Request, trained: Trained) -> list[list[int]]:
     return prompts
 
 
-def _load(trained: Trained, device: torch.device) -> Any:
+def _load(trained: Trained, device: torch.device) -> models.CausalLM:
     dtype = build.native_dtype(device)
     model = models.build(trained.spec, lora=trained.lora, frozen=True, frozen_dtype=dtype)
     if dist.is_initialized():
-        build.shard(model, {}, device)
+        parallelize(model, ParallelDims.current(device), ParallelConfig())
     else:
         model.to_empty(device=device).init_buffers()
     trained.fill(model)

@@ -3,9 +3,9 @@
 import contextlib
 import dataclasses
 import logging
-import os
 import re
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -14,12 +14,15 @@ from yafsdp import checkpoint, data
 from yafsdp.errors import EXIT_RESUME, JobError
 from yafsdp.launch.run import build, plans
 from yafsdp.launch.run.job import Job, check_resume, fixed_settings
+from yafsdp.models import CausalLM
+from yafsdp.parallel.dims import ParallelDims
 from yafsdp.training.errors import TrainingError
 from yafsdp.training.loop import Cadence, Trainer
 from yafsdp.training.meters import Position
 from yafsdp.training.tracking import without_password
 
 logger = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 def _say(text: str) -> None:
@@ -27,7 +30,7 @@ def _say(text: str) -> None:
         print(text, flush=True)
 
 
-def fill_fresh(job: Job, model: Any) -> None:
+def fill_fresh(job: Job, model: CausalLM) -> None:
     """The weights that a run starts from."""
     seed = job.recipe.train.seed
     if job.spec.source:
@@ -39,41 +42,55 @@ def fill_fresh(job: Job, model: Any) -> None:
 
 
 def flops_per_token(job: Job) -> float:
-    """The planner's count. Fine-tuning rows attend over their mean length, not over the limit."""
-    setting, stats = plans.setting_of(job.recipe, job.spec), job.corpus.stats
-    if setting.objective != "pretrain":
-        documents = stats["rows"] * setting.documents_per_sample
-        setting = dataclasses.replace(setting, seq_len=stats["tokens"] // documents)
-    return setting.model_flops_per_token
+    """Fine-tuning rows attend over their mean length, and not over `data.seq_len`."""
+    recipe, layout, stats = job.recipe, job.corpus.layout, job.corpus.stats
+    length = recipe.data.seq_len
+    if not layout.packed:
+        length = stats["tokens"] // (stats["rows"] * layout.documents_per_sample)
+    lora = recipe.lora is not None
+    return recipe.objective_class.flops_per_token(job.spec.flops_per_token, length, lora)
 
 
-def peak_tokens_per_s(job: Job, device: torch.device) -> float | None:
+def _planned(question: Callable[[], T]) -> T | None:
+    """The planner's answer. It only advises, so a fault in it must not stop the job."""
+    try:
+        return question()
+    except Exception as error:
+        logger.warning("%s", f"the planner failed, and the run goes on without it: {error!r}")
+        return None
+
+
+def peak_tokens_per_s(job: Job, dims: ParallelDims) -> float | None:
     """The speed at 100% MFU, on a GPU whose peak is known."""
-    peak = plans.peak_flops(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
-    return peak and dist.get_world_size() * peak / flops_per_token(job)
+    if dims.device.type != "cuda":
+        return None
+    peak = _planned(lambda: plans.peak_flops(torch.cuda.get_device_name(dims.device)))
+    return peak and dims.world_size * peak / flops_per_token(job)
 
 
 class Run:
     """Everything that a rank holds, at the newest checkpoint or else at the start."""
 
-    def __init__(self, job: Job, device: torch.device) -> None:
-        self.job, self.device = job, device
-        recipe = job.recipe
+    def __init__(self, job: Job, dims: ParallelDims) -> None:
+        self.job, self.dims = job, dims
+        recipe, device = job.recipe, dims.device
         self.checkpointer = checkpoint.Checkpointer(
             job.run_dir / "checkpoints",
             keep=recipe.checkpoint.keep,
             timeout_s=recipe.train.timeout_s,
         )
         newest = self.checkpointer.newest()
-        self.model, self.reference = build.sharded_models(recipe, job.spec, device)
+        self.model, self.reference = build.sharded_model(recipe, job.spec, dims), None
+        if build.needs_reference(recipe):
+            self.reference = build.sharded_model(recipe, job.spec, dims, reference=True)
         # A back end that cannot run should fail before the weights are read.
         self.model.attention_backend(device, build.compute_dtype(recipe, device))
-        self.optimizer = build.build_optimizer(recipe, self.model)
+        self.optimizer = build.optimizer(recipe, self.model)
         self.state = checkpoint.training_state(
             self.model.hf_parameters(),
             self.optimizer,
             adapters=self.model.adapter_parameters(),
-            reference=self.reference and self.reference.hf_parameters(),
+            reference=self.reference.hf_parameters() if self.reference else None,
         )
         self.position = Position(**newest.meta["position"]) if newest else Position()
         if newest:
@@ -82,8 +99,8 @@ class Run:
         else:
             for model in filter(None, (self.model, self.reference)):
                 fill_fresh(job, model)
-        # Dropout must differ between ranks, and between the lives of a rank that is new.
-        torch.manual_seed(hash((recipe.train.seed, dist.get_rank(), self.position.step)))
+        # Seed by rank and step, so that a rank with no saved state does not repeat earlier masks.
+        torch.manual_seed(hash((recipe.train.seed, dims.rank, self.position.step)))
         if newest:
             newest.restore_random_state()
 
@@ -94,7 +111,7 @@ class Run:
             "fixed": fixed_settings(job.recipe, job.spec),
             "data": job.corpus.fingerprint,
             "recipe": without_password(job.recipe.to_yaml()),
-            "ranks": dist.get_world_size(),
+            "ranks": self.dims.world_size,
         }
         self.checkpointer.save(position.step, self.state, meta)
 
@@ -104,10 +121,12 @@ class Run:
         return Trainer(
             model=self.model,
             optimizer=self.optimizer,
-            objective=build.build_objective(recipe, self.reference),
-            learning_rate=build.build_schedule(recipe),
+            objective=build.objective(recipe, self.reference),
+            learning_rate=build.lr_schedule(recipe),
             data=loader,
-            held_out=(lambda: data.eval_batches(held_out, **self._split())) if held_out else None,
+            held_out=(lambda: data.eval_batches(held_out, **self._data_split()))
+            if held_out
+            else None,
             save=self.save,
             cadence=Cadence(
                 train.steps,
@@ -119,9 +138,9 @@ class Run:
             ),
             position=self.position,
             run_dir=self.job.run_dir,
-            device=self.device,
-            helpers=[self.reference] if self.reference else [],
-            peak_tokens_per_s=peak_tokens_per_s(self.job, self.device),
+            dims=self.dims,
+            reference=self.reference,
+            peak_tokens_per_s=peak_tokens_per_s(self.job, self.dims),
         )
 
     def loader(self) -> data.Loader:
@@ -131,18 +150,18 @@ class Run:
             seed=train.seed,
             global_batch_size=train.global_batch_size,
             start_sample=self.position.samples,
-            **self._split(),
+            **self._data_split(),
         )
 
-    def _split(self) -> dict[str, int]:
+    def _data_split(self) -> dict[str, int]:
         return {
             "micro_batch_size": self.job.recipe.train.micro_batch_size,
-            "rank": dist.get_rank(),
-            "world_size": dist.get_world_size(),
+            "rank": self.dims.data_parallel_rank,
+            "world_size": self.dims.data_parallel_size,
         }
 
     def describe(self) -> str:
-        recipe, device = self.job.recipe, self.device
+        recipe, device = self.job.recipe, self.dims.device
         dtype = build.compute_dtype(recipe, device)
         trained = sum(p.numel() for p in self.model.parameters() if p.requires_grad)
         adapters = f" and {trained:,} in adapters" if recipe.lora else ""
@@ -150,7 +169,7 @@ class Run:
         kernels = "Triton" if device.type == "cuda" else "PyTorch"
         return (
             f"{recipe.objective}: {self.job.spec.parameters:,} parameters{adapters} on "
-            f"{dist.get_world_size()} x {where}; {str(dtype).removeprefix('torch.')}, "
+            f"{self.dims.world_size} x {where}; {str(dtype).removeprefix('torch.')}, "
             f"{recipe.sharding.mode} sharding, {self.model.attention_backend(device, dtype)} "
             f"attention, {kernels} kernels"
         )
@@ -167,7 +186,7 @@ class Run:
                 try:
                     trainer.run()
                 except (TrainingError, data.DataError):
-                    self.checkpointer.wait()  # it has its own group, so it cannot meet the error
+                    self.checkpointer.wait()  # It has its own group, which the error spares.
                     raise
                 self.checkpointer.close()
         if position.step >= steps:
@@ -185,27 +204,26 @@ def _is_timeout(error: BaseException) -> bool:
 
 def train(job: Job, device: torch.device) -> int:
     """Every rank calls this, in a process group."""
-    ranks = dist.get_world_size()
-    per_node = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
-    if per_node < ranks:
+    dims = build.parallel_dims(job.recipe, device)
+    if dims.nodes > 1:
         from yafsdp.launch.doctor.checks import check_job
 
-        check_job(device, job.run_dir)
-    setting = job.recipe, device, ranks, per_node, job.spec
-    if dist.get_rank() == 0 and (warning := plans.fit_warning(*setting)):
+        check_job(dims, job.run_dir)
+    setting = job.recipe, device, dims.world_size, dims.node_size, job.spec
+    if dims.rank == 0 and (warning := _planned(lambda: plans.fit_warning(*setting))):
         logger.warning("%s", warning)
     try:
-        return Run(job, device).train()
+        return Run(job, dims).train()
     except torch.OutOfMemoryError as error:
         asked = re.search(r"Tried to allocate ([\d.]+ \w+)", str(error))
         detail = f", asking for {asked[1]} more" if asked else ""
-        advice = plans.out_of_memory_advice(*setting)
-        raise JobError(f"rank {dist.get_rank()} ran out of memory{detail}: {advice}") from error
+        advice = _planned(lambda: plans.out_of_memory_advice(*setting)) or "lower the micro-batch"
+        raise JobError(f"rank {dims.rank} ran out of memory{detail}: {advice}") from error
     except RuntimeError as error:
         if _is_timeout(error):
             cause = " ".join([str(error), *getattr(error, "__notes__", [])])
             raise JobError(
-                f"rank {dist.get_rank()} waited train.timeout_s ({job.recipe.train.timeout_s:g} s) "
+                f"rank {dims.rank} waited train.timeout_s ({job.recipe.train.timeout_s:g} s) "
                 f"for another rank, which hangs or is slow: {cause}"
             ) from error
         raise

@@ -7,9 +7,9 @@ from unittest import mock
 
 import torch
 
-from yafsdp.engine.gather import Gatherer
-from yafsdp.engine.pool import Pool
-from yafsdp.engine.wire import Wire
+from yafsdp.engine.collectives import Collectives
+from yafsdp.engine.gather import AllGatherer
+from yafsdp.engine.pool import BufferPool
 
 MODES = ("plain", "late", "early")
 _COLLECTIVES = ("all_gather", "all_to_all", "reduce_scatter", "all_reduce")
@@ -63,14 +63,13 @@ class _LateBackground:
 @contextlib.contextmanager
 def as_on_nccl():
     """Takes the branches for NCCL: whole and coalesced collectives, and a side stream."""
-    init = Wire.__init__
+    init = Collectives.__init__
 
     def without_sends(self, *args):
         init(self, *args)
-        self.gloo = self._pairwise = False
-        self.partial_sums = 1
+        self.gloo = self.pairwise = False
 
-    with mock.patch.object(Wire, "__init__", without_sends):
+    with mock.patch.object(Collectives, "__init__", without_sends):
         yield
 
 
@@ -91,26 +90,30 @@ def backward_on_another_thread():
 
 @contextlib.contextmanager
 def collectives(mode):
-    evict, give = Gatherer.evict, Pool.give
+    evict, release = AllGatherer.evict, BufferPool.release
 
     def evict_and_poison(self, flat):
         evict(self, flat)
-        _poison(self.seats[flat].rows)
+        _poison(self.unsharded[flat].rows)
 
-    def give_and_poison(self, holder, loan):
-        give(self, holder, loan)
+    def release_and_poison(self, holder, loan):
+        release(self, holder, loan)
         _poison(loan)
 
     with contextlib.ExitStack() as stack:
         if mode == "late":
             stack.enter_context(backward_on_another_thread())
             stack.enter_context(
-                mock.patch.object(Wire, "in_background", lambda _, issue: [_LateBackground(issue)])
+                mock.patch.object(
+                    Collectives, "in_background", lambda _, issue: [_LateBackground(issue)]
+                )
             )
         if mode != "plain":
             wrap = {"late": _late, "early": _early}[mode]
             for name in _COLLECTIVES:
-                stack.enter_context(mock.patch.object(Wire, name, wrap(getattr(Wire, name))))
-            stack.enter_context(mock.patch.object(Gatherer, "evict", evict_and_poison))
-            stack.enter_context(mock.patch.object(Pool, "give", give_and_poison))
+                stack.enter_context(
+                    mock.patch.object(Collectives, name, wrap(getattr(Collectives, name)))
+                )
+            stack.enter_context(mock.patch.object(AllGatherer, "evict", evict_and_poison))
+            stack.enter_context(mock.patch.object(BufferPool, "release", release_and_poison))
         yield

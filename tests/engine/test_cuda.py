@@ -25,8 +25,8 @@ from tests.engine.twin import (
     train_both,
 )
 from tests.ranks import World
+from yafsdp.engine.collectives import Collectives
 from yafsdp.engine.flat import flat_of
-from yafsdp.engine.wire import Wire
 
 # With a large eps an update depends on the gradient's scale, so wrong clipping shows.
 ADAMW = {"lr": 0.05, "eps": 0.01, "weight_decay": 0.1}
@@ -103,7 +103,9 @@ def in_bf16(device):
 
 def in_two_hops(device):
     """Two nodes of two ranks. On CUDA the last hop of a micro-batch starts on a side stream."""
-    spy = mock.patch.object(Wire, "in_background", autospec=True, side_effect=Wire.in_background)
+    spy = mock.patch.object(
+        Collectives, "in_background", autospec=True, side_effect=Collectives.in_background
+    )
     with on_nodes_of(2), spy as in_background:
         train_in_bf16(*pair(Net, sharder(device, mp_policy=BF16), device), micro_batches=3)
     groups = {call.args[0].group for call in in_background.call_args_list}

@@ -22,8 +22,8 @@ from tests.engine.twin import (
     twin_backward,
 )
 from yafsdp import kernels
-from yafsdp.engine.reduce import Reducer
-from yafsdp.engine.stats import Meter
+from yafsdp.engine.reduce import GradientReducer
+from yafsdp.engine.stats import EngineMeter
 
 REDUCTIONS = {"reduce_scatter": 2, "all_to_all": 2, "two_hop": 4}
 
@@ -50,14 +50,16 @@ def add_mean_gradient(twin, step):
 
 def waits_at_the_end(reduce):
     model, _ = accumulating_pair(reduce)
-    counts, finish = [], Reducer.finish
+    counts, finish = [], GradientReducer.end_backward
 
     def counted(reducer):
-        with mock.patch.object(Meter, "wait", autospec=True, side_effect=Meter.wait) as wait:
+        with mock.patch.object(
+            EngineMeter, "wait", autospec=True, side_effect=EngineMeter.wait
+        ) as wait:
             finish(reducer)
         counts.append(wait.call_count)
 
-    with mock.patch.object(Reducer, "finish", counted):
+    with mock.patch.object(GradientReducer, "end_backward", counted):
         for micro in range(3):
             model.set_is_last_backward(micro == 2)
             backward(model, micro, dist.get_rank())
@@ -73,7 +75,7 @@ def next_forward_beside_a_slow_peer(reduce):
     """Rank 1 sends its last gradients only once rank 0 has returned from backward."""
     model, twin = accumulating_pair(reduce)
     backward(model, 0, dist.get_rank())
-    signal, send = dist.new_group(), Reducer.reduce
+    signal, send = dist.new_group(), GradientReducer.reduce
     returned = torch.zeros(1)
 
     def late(reducer, flats):
@@ -81,7 +83,7 @@ def next_forward_beside_a_slow_peer(reduce):
             dist.recv(returned, src=0, group=signal)
         send(reducer, flats)
 
-    with mock.patch.object(Reducer, "reduce", late):
+    with mock.patch.object(GradientReducer, "reduce", late):
         backward(model, 1, dist.get_rank())
     if dist.get_rank() == 0:
         dist.send(returned, dst=1, group=signal)

@@ -13,8 +13,8 @@ from tests.engine import hostile
 from tests.engine.test_training import sharded_with
 from tests.engine.twin import BF16, Block, loss_of, on_nodes_of, pair, train_both
 from yafsdp.engine import compat
+from yafsdp.engine.collectives import Collectives
 from yafsdp.engine.flat import flat_of
-from yafsdp.engine.wire import Wire
 
 CPU = torch.device("cpu")
 TIMEOUT = datetime.timedelta(seconds=77)
@@ -26,7 +26,7 @@ def own_mesh():
 
 def groups_of(model):
     settings = flat_of(model.blocks[0].up.weight).settings
-    return [settings.groups.shards, *settings.groups.hops, settings.neighbours]
+    return [settings.groups.shards, *settings.groups.hops, settings.secondary_group]
 
 
 def timeouts():
@@ -76,7 +76,9 @@ def connected_before_the_first_block():
     with on_nodes_of(2), hostile.as_on_nccl():
         model, _ = pair(shard=sharded_with(mp_policy=BF16))
         with (
-            mock.patch.object(Wire, "all_to_all", autospec=True, side_effect=Wire.all_to_all) as a,
+            mock.patch.object(
+                Collectives, "all_to_all", autospec=True, side_effect=Collectives.all_to_all
+            ) as a,
             mock.patch.object(Block, "forward", autospec=True, side_effect=Block.forward) as block,
         ):
             (calls := mock.Mock()).attach_mock(a, "all_to_all")

@@ -25,7 +25,7 @@ from tests.engine.twin import (
     train_both,
 )
 from yafsdp.engine import runtime
-from yafsdp.engine.agreement import Agreement
+from yafsdp.engine.agreement import RankAgreement
 
 
 def with_head_apart(model):
@@ -212,7 +212,7 @@ def accumulation_settles_into_no_allocation_and_no_meeting():
         for step in range(3):
             allocations = model.engine_stats().allocations
             with mock.patch.object(
-                Agreement, "_meet", autospec=True, side_effect=Agreement._meet
+                RankAgreement, "_vote", autospec=True, side_effect=RankAgreement._vote
             ) as meet:
                 for micro in range(3):
                     for name in names:

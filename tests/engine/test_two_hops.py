@@ -27,8 +27,8 @@ from tests.engine.twin import (
     twin_backward,
 )
 from yafsdp import kernels, models
+from yafsdp.engine.collectives import Collectives
 from yafsdp.engine.topology import Topology, choose_reduction, shard_index, topology_of
-from yafsdp.engine.wire import Wire
 
 TWO_HOP = {"reduce": "two_hop"}
 BF16_FP32 = torch.bfloat16, torch.float32
@@ -168,14 +168,14 @@ def test_a_nodes_sum_does_not_overflow_fp16(ranks):
 
 def bytes_to_other_nodes(reduce):
     model, _ = pair(wide_net, sharded_with({"reduce": reduce}, mp_policy=BF16))
-    sent, all_to_all = [], Wire.all_to_all
+    sent, all_to_all = [], Collectives.all_to_all
 
     def counted(wire, out, pieces):
         peers = dist.get_process_group_ranks(wire.group)
         sent.append(pieces[0].nbytes * sum(peer // 2 != dist.get_rank() // 2 for peer in peers))
         return all_to_all(wire, out, pieces)
 
-    with mock.patch.object(Wire, "all_to_all", counted):
+    with mock.patch.object(Collectives, "all_to_all", counted):
         backward(model, 0, dist.get_rank())
     return sum(sent) / model.engine_stats().reduced_bytes
 

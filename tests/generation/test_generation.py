@@ -4,14 +4,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.training.runs import CPU, small_recipe, train
+from tests.training.runs import CPU, small_recipe, start, train
 from tests.training.test_objectives import recipe_for, stock_model
 from yafsdp import checkpoint, data
 from yafsdp.errors import UsageError
 from yafsdp.generation.sampling import Sampling, generate
 from yafsdp.launch.run.job import prepare_job
 from yafsdp.launch.run.sampler import Request, _pieces, sample
-from yafsdp.launch.run.train import Run
 
 
 def greedy(model, prompt, count, stops=None):
@@ -21,7 +20,7 @@ def greedy(model, prompt, count, stops=None):
 
 
 def _generate(job, prompts, limits):
-    run, rank = Run(job, CPU), dist.get_rank()
+    run, rank = start(job), dist.get_rank()
     run.checkpointer.close()
     texts = [[] for _ in prompts[rank]]
     for index, token in generate(run.model.eval(), prompts[rank], Sampling(limits[rank], ()), CPU):

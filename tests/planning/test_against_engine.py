@@ -70,7 +70,7 @@ def test_they_are_for_two_hops_on_three_nodes(setting):
 )
 def test_the_reduction_follows_the_nodes_of_the_shard_group(gpus, setting, reduction):
     plan = assert_agree(gpus, setting)
-    assert shard(plan.setting, plan.machine).reduction == reduction
+    assert shard(plan.setting, plan.machine).route.reduction == reduction
 
 
 @pytest.mark.parametrize(

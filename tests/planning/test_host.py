@@ -13,7 +13,7 @@ import torch.distributed as dist
 from tools.benchmark.engines import Yafsdp
 from tools.planner.cases import CPU, made_up_steps, make_case, plan_of
 from yafsdp import checkpoint
-from yafsdp.engine.flat import Flat
+from yafsdp.engine.flat import FlatParamGroup
 from yafsdp.planning import GPUS, Machine
 from yafsdp.planning.host import pinned_bytes
 
@@ -27,7 +27,7 @@ def test_a_pinned_block_is_rounded_up_to_a_power_of_two():
 
 def buffers_of_a_rank(case, folder, per_node=8):
     """The bytes of each shard that offload would pin, and of each buffer of a snapshot."""
-    made, new_shard = [], Flat.new_shard
+    made, new_shard = [], FlatParamGroup.new_shard
 
     def recording(flat, dtype, device):
         shard = new_shard(flat, dtype, device)
@@ -36,7 +36,7 @@ def buffers_of_a_rank(case, folder, per_node=8):
 
     (step,) = made_up_steps(case, 1, dist.get_rank(), dist.get_world_size())
     nodes = mock.patch.dict(os.environ, LOCAL_WORLD_SIZE=str(per_node))
-    with nodes, mock.patch.object(Flat, "new_shard", recording):
+    with nodes, mock.patch.object(FlatParamGroup, "new_shard", recording):
         engine = Yafsdp(case, torch.device("cpu"))
         with mock.patch.object(engine.optimizer, "zero_grad"):  # it would free the gradient shards
             engine.step(1, step)

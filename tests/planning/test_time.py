@@ -6,7 +6,7 @@ import pytest
 from tools import published
 from tools.planner.fitting import fit
 from yafsdp import models
-from yafsdp.engine.schedule import Phase
+from yafsdp.engine.gather_schedule import Phase
 from yafsdp.planning import GPUS, Machine, Plan, Setting, recognise, smallest_change
 from yafsdp.planning.machine import Group
 from yafsdp.planning.replay import Compute, Issue, Wait, replay

@@ -9,6 +9,7 @@ import torch
 from tests.engine.twin import on_nodes_of
 from yafsdp import checkpoint
 from yafsdp.launch.recipe.loading import load_recipe
+from yafsdp.launch.run import build
 from yafsdp.launch.run.job import prepare_job
 from yafsdp.launch.run.run_folder import owned
 from yafsdp.launch.run.train import Run
@@ -40,9 +41,13 @@ def small_recipe(folder, *overrides, name="run"):
     return load_recipe("demo", ["model.name=tiny", *small_overrides(folder, name), *overrides])
 
 
+def start(job):
+    return Run(job, build.parallel_dims(job.recipe, CPU))
+
+
 def _train(job, meddle, per_node):
     with on_nodes_of(per_node):
-        run = Run(job, CPU)
+        run = start(job)
     if meddle:
         meddle(run)
     with contextlib.redirect_stdout(io.StringIO()) as output:

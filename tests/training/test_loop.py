@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.training.runs import CPU, TEXT, column, metrics, saved, small_recipe, train
+from tests.training.runs import CPU, TEXT, column, metrics, saved, small_recipe, start, train
 from yafsdp import data, models
 from yafsdp.checkpoint import CheckpointError
 from yafsdp.engine import compat
@@ -18,9 +18,8 @@ from yafsdp.engine.flat import flat_of
 from yafsdp.errors import UsageError
 from yafsdp.launch.run.job import prepare_job
 from yafsdp.launch.run.run_folder import owned
-from yafsdp.launch.run.train import Run
-from yafsdp.optim.lr_schedule import Schedule
-from yafsdp.training.objectives import NextToken
+from yafsdp.optim.lr_schedule import LRSchedule
+from yafsdp.training.objectives.pretrain import NextToken
 from yafsdp.training.passes import accumulate_gradients
 
 VALUES = ("step", "loss", "grad_norm", "lr", "tokens")
@@ -41,11 +40,11 @@ def unbroken(ranks, tmp_path_factory):
 
 
 def test_the_schedule():
-    linear = Schedule(2.0, warmup_steps=2, decay_steps=6, shape="linear", floor_ratio=0.5)
+    linear = LRSchedule(2.0, warmup_steps=2, decay_steps=6, shape="linear", floor_ratio=0.5)
     assert [linear(step) for step in range(1, 9)] == [1, 2, 2, 1.75, 1.5, 1.25, 1, 1]
-    cosine = Schedule(1.0, warmup_steps=0, decay_steps=3, floor_ratio=0)
+    cosine = LRSchedule(1.0, warmup_steps=0, decay_steps=3, floor_ratio=0)
     assert [cosine(step) for step in range(1, 5)] == pytest.approx([1, 0.75, 0.25, 0])
-    assert Schedule(1.0, 4, 2, "constant")(9) == 1
+    assert LRSchedule(1.0, 4, 2, "constant")(9) == 1
 
 
 def test_pre_training_equals_an_unsharded_twin(unbroken):
@@ -65,7 +64,7 @@ def test_pre_training_equals_an_unsharded_twin(unbroken):
         assert row["tokens_per_s"] * row["step_s"] == pytest.approx(6 * 16)
         assert row["comm_wait_s"] > 0 and row["peak_memory_bytes"] > 1e7
         for group in optimizer.param_groups:
-            group["lr"] = Schedule(1e-2, 2, 8)(row["step"])
+            group["lr"] = LRSchedule(1e-2, 2, 8)(row["step"])
         optimizer.step()
         optimizer.zero_grad()
     state = saved(unbroken, 10)
@@ -93,11 +92,11 @@ def test_ranks_and_sharding_change_only_rounding(ranks, tmp_path, unbroken, size
 
 
 def _gathers_of_one_step(job, embedding_in_backward):
-    run = Run(job, CPU)
+    run = start(job)
     if embedding_in_backward:
         run.model.embed_tokens.set_unshard_in_backward(True)
     with contextlib.closing(run.loader()) as loader, contextlib.closing(run.checkpointer):
-        accumulate_gradients(run.model, NextToken(), next(loader), CPU)
+        accumulate_gradients(run.model, NextToken(), next(loader), run.dims)
     return run.model.engine_stats().gathered_bytes
 
 
@@ -134,7 +133,7 @@ def test_a_run_moves_between_two_nodes_and_one(ranks, tmp_path):
 
 
 def _timeouts_of_groups(job):
-    settings = flat_of(Run(job, CPU).state["model.model.layers.0.mlp.up_proj.weight"]).settings
+    settings = flat_of(start(job).state["model.model.layers.0.mlp.up_proj.weight"]).settings
     groups = settings.groups.shards, settings.groups.replicas, *settings.mesh.get_all_groups()
     return {compat.group_timeout(group, CPU).seconds for group in groups}
 

@@ -8,11 +8,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.training.runs import CPU, column, metrics, saved, small_recipe, train, write_rows
+from tests.training.runs import column, metrics, saved, small_recipe, start, train, write_rows
 from yafsdp import data, models
 from yafsdp.launch.run import build
 from yafsdp.launch.run.job import prepare_job
-from yafsdp.launch.run.train import Run
 from yafsdp.training.passes import accumulate_gradients, global_means
 
 END, USER, ASSISTANT = 256, 258, 259  # the byte tokenizer's
@@ -92,10 +91,10 @@ def with_adapters(model, recipe):
 
 
 def _first_gradients(job):
-    run = Run(job, CPU)
+    run = start(job)
     with contextlib.closing(run.loader()) as loader, contextlib.closing(run.checkpointer):
-        objective = build.build_objective(job.recipe, run.reference)
-        accumulate_gradients(run.model, objective, next(loader), CPU)
+        objective = build.objective(job.recipe, run.reference)
+        accumulate_gradients(run.model, objective, next(loader), run.dims)
     return {n: t.grad.full_tensor().numpy() for n, t in run.state.items() if t.requires_grad}
 
 
@@ -188,7 +187,7 @@ def test_evaluation_with_an_idle_rank_counts_each_sample_once(ranks, tmp_path, o
 
 def _masked_step(job, counts):
     """`counts` gives, for each rank and micro-batch, each of its rows' number of targets."""
-    run = Run(job, CPU)
+    run = start(job)
     run.checkpointer.close()
 
     def row(count):
@@ -199,7 +198,7 @@ def _masked_step(job, counts):
     batches = [data.pack(list(map(row, rows))) for rows in counts[torch.distributed.get_rank()]]
     total = sum(sum(rows) for rank in counts for rows in rank)
     step = data.Step(batches, targets=total, tokens=0, samples=0)
-    sums = accumulate_gradients(run.model, build.build_objective(job.recipe, None), step, CPU)
+    sums = accumulate_gradients(run.model, build.objective(job.recipe, None), step, run.dims)
     return global_means(sums)["loss"], run.state[
         "model.model.norm.weight"
     ].grad.full_tensor().tolist()

@@ -44,7 +44,7 @@ def prepare_case(
         raise UsageError(f"data.seq_len: the model has only {spec.max_positions} positions")
     models.build(spec, attention=recipe.model.attention, lora=specs.lora_config(recipe))
     corpus = None
-    if recipe.data.path or recipe.objective != "pretrain":
+    if recipe.data.path or not recipe.objective_class.layout.packed:
         corpus = data.prepare(specs.data_spec(recipe), spec.vocab_size, progress=False).manifest
     if spec.source:
         spec = dataclasses.replace(spec, source=str(spec.weights_folder()))

@@ -1,17 +1,18 @@
-"""The training step that all engines share, our engine, and the floor with no communication."""
+"""How each engine runs the trainer's step, our engine, and the floor with no communication."""
 
 import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from tools.benchmark.case import Case
 from tools.benchmark.weights import Filler, starting_values
 from yafsdp import data, models
 from yafsdp.launch.run import build
+from yafsdp.parallel.parallelize import parallelize, prepare_blocks, reshard_after_forward
+from yafsdp.training.passes import accumulate_gradients
 
 
 class Unsupported(Exception):
@@ -19,15 +20,27 @@ class Unsupported(Exception):
 
 
 class _Wrapped:
-    """Calls an engine's wrapper, and gives the objective the model's own methods."""
+    """An engine's wrapper around a model, as the trainer's `AccumulatingModel`."""
 
-    def __init__(self, wrapper: Any, model: models.CausalLM) -> None:
-        self._wrapper = wrapper
+    def __init__(self, engine: "Engine", wrapper: Any, model: models.CausalLM) -> None:
+        self._engine, self._wrapper = engine, wrapper
         self.adapters_disabled = model.adapters_disabled
         self.pop_auxiliary_loss = model.pop_auxiliary_loss
+        self.micro_batch, self._last = contextlib.ExitStack(), True
 
     def __call__(self, *args: Any) -> Tensor:
         return self._wrapper(*args)
+
+    def set_is_last_backward(self, last: bool) -> None:
+        self._last = last
+        self.micro_batch.close()
+        self.micro_batch.enter_context(self._engine.micro_batch(last))
+
+    def set_requires_all_reduce(self, last: bool) -> None:
+        """Each engine's `micro_batch` sees to this."""
+
+    def backward(self, loss: Tensor) -> None:
+        self._engine.backward(loss, self._last)
 
 
 class Engine:
@@ -36,23 +49,27 @@ class Engine:
     def __init__(self, case: Case, device: torch.device) -> None:
         self.case, self.recipe, self.device = case, case.recipe, device
         self.dtype = build.compute_dtype(case.recipe, device)
+        self.dims = build.parallel_dims(case.recipe, device)
+        sharding = case.recipe.sharding
+        self.reshard = reshard_after_forward(sharding.mode, sharding.group_size, self.dims)
         self.settings: dict[str, Any] = {}
-        self._schedule = build.build_schedule(case.recipe)
+        self._schedule = build.lr_schedule(case.recipe)
         self.optimizer: Any = None
         reference = None
         if build.needs_reference(case.recipe):
-            reference = _Wrapped(*self.build(reference=True))
+            reference = _Wrapped(self, *self.build(reference=True))
         self.wrapper, model = self.build(reference=False)
-        self._model = _Wrapped(self.wrapper, model)
-        self._objective = build.build_objective(case.recipe, reference)
+        self._model = _Wrapped(self, self.wrapper, model)
+        self._objective = build.objective(case.recipe, reference)
 
     def build(self, reference: bool) -> tuple[Any, models.CausalLM]:
         """The wrapper to call and the model inside it. Sets `optimizer` unless `reference`."""
         raise NotImplementedError
 
     def meta_model(self, reference: bool) -> models.CausalLM:
-        model = build.build_model(self.recipe, self.case.spec, self.dtype, reference=reference)
-        return model.train(not reference)
+        model = build.meta_model(self.recipe, self.case.spec, self.dtype, reference=reference)
+        prepare_blocks(model, build.parallel_config(self.recipe, self.dtype, reference))
+        return model
 
     def values(self, reference: bool) -> Iterator[tuple[str, Tensor]]:
         return starting_values(self.case, self.meta_model(reference), self.device)
@@ -102,17 +119,10 @@ class Engine:
         """Step `number`, from 1: this rank's share of the mean loss, and the gradient's norm."""
         for group in self.optimizer.param_groups:
             group["lr"] = self._schedule(number)
-        count = max(1, self._objective.count(step))
-        total = torch.zeros((), device=self.device)
-        for index, batch in enumerate(step.batches, 1):
-            last = index == len(step.batches)
-            with self.micro_batch(last):
-                sums = self._objective(self._model, batch.to(self.device))
-                # Every engine averages over ranks, and the objective wants their sum.
-                scale = dist.get_world_size() / count
-                self.backward((sums["loss"] + sums.get("aux_loss", 0)) * scale, last)
-            total += sums["loss"].detach()
-        return total / count, self.update()
+        model, objective = self._model, self._objective
+        with model.micro_batch:
+            sums = accumulate_gradients(model, objective, step, self.dims, model.backward)
+        return sums["loss"].float() / max(1, objective.count(step)), self.update()
 
     def counters(self) -> dict[str, Any]:
         """What the engine itself can tell of its work."""
@@ -123,17 +133,11 @@ class Yafsdp(Engine):
     """Sharded by the trainer's own code."""
 
     def build(self, reference: bool) -> tuple[Any, models.CausalLM]:
-        model: Any = self.meta_model(reference)
-        build.shard(
-            model, build.sharding_arguments(self.recipe, self.device, self.dtype), self.device
-        )
-        sharding = self.recipe.sharding
+        config = build.parallel_config(self.recipe, self.dtype, reference)
+        model = parallelize(self.meta_model(reference), self.dims, config)
         options = {
-            "memory_budget": 0 if reference else int(sharding.memory_budget),
-            "reduce": sharding.reduce,
-            "quantize_gathers": sharding.quantize_gathers,
+            key: vars(config)[key] for key in ("memory_budget", "reduce", "quantize_gathers")
         }
-        model.set_engine_options(**options)
         tensors = {**model.hf_parameters(), **model.adapter_parameters()}
         with torch.no_grad():
             for name, value in self.values(reference):
@@ -143,7 +147,7 @@ class Yafsdp(Engine):
             if self.case.stock_optimizer:
                 self.optimizer = self.torch_adamw(model)
             else:
-                self.optimizer = build.build_optimizer(self.recipe, model)
+                self.optimizer = build.optimizer(self.recipe, model)
                 self.settings["optimizer"] = "yafsdp.AdamW"
         return model, model
 
@@ -177,7 +181,7 @@ class Floor(Engine):
             # In pieces, as a shard is: the stock optimizer's temporaries have a piece's size.
             sizes = [p.numel() for p in model.parameters() if p.requires_grad]
             shard = torch.nn.ParameterList(
-                torch.zeros(-(-size // dist.get_world_size()), device=self.device) for size in sizes
+                torch.zeros(-(-size // self.dims.world_size), device=self.device) for size in sizes
             )
             for piece in shard:
                 piece.grad = torch.full_like(piece, trained**-0.5)

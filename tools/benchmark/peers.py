@@ -9,14 +9,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import fsdp
 
 from tools.benchmark.engines import Engine, Unsupported
 from tools.benchmark.weights import peer_units
 from yafsdp import models
-from yafsdp.launch.run import build
 
 
 class Fsdp2(Engine):
@@ -31,11 +29,10 @@ class Fsdp2(Engine):
 
     def shard(self, model: models.CausalLM, reference: bool, fill: Callable[[Any], None]) -> None:
         """Shards a meta model. `fill` gets each unit just before it is sharded."""
-        ours = build.sharding_arguments(self.recipe, self.device, self.dtype)
         offload = fsdp.CPUOffloadPolicy(pin_memory=self.device.type == "cuda")
         shard = functools.partial(
             fsdp.fully_shard,
-            mesh=ours["mesh"],
+            mesh=self.dims.mesh,
             mp_policy=fsdp.MixedPrecisionPolicy(self.dtype, reduce_dtype=self.reduce_dtype),
             offload_policy=offload if self.recipe.sharding.offload else fsdp.OffloadPolicy(),
         )
@@ -44,7 +41,7 @@ class Fsdp2(Engine):
             fill(unit)
             # Backward starts with the last unit, so resharding it would only gather it again.
             keep = unit is units[-1] and not reference
-            shard(unit, reshard_after_forward=False if keep else ours["reshard_after_forward"])
+            shard(unit, reshard_after_forward=False if keep else self.reshard)
         fill(model)
         shard(model)
         embedding: Any = getattr(model, "embed_tokens", None)
@@ -54,7 +51,7 @@ class Fsdp2(Engine):
             unit.set_modules_to_forward_prefetch([following])
         if not reference:
             self.settings |= {
-                "reshard_after_forward": ours["reshard_after_forward"],
+                "reshard_after_forward": self.reshard,
                 "last_unit_stays_gathered": True,
                 "embedding_gathered_in_backward": embedding not in units,
                 "forward_prefetch": "the next unit",
@@ -70,12 +67,11 @@ class Fsdp2(Engine):
 class Fsdp1(Engine):
     def build(self, reference: bool) -> tuple[Any, models.CausalLM]:
         sharding, strategies = self.recipe.sharding, fsdp.ShardingStrategy
-        ours = build.sharding_arguments(self.recipe, self.device, self.dtype)
-        if not isinstance(ours["reshard_after_forward"], bool):
+        if not isinstance(self.reshard, bool):
             raise Unsupported("FSDP1 has no hpz mode")
-        hybrid = ours["mesh"].ndim == 2
+        hybrid = self.dims.replicas > 1
         strategy = strategies.HYBRID_SHARD if hybrid else strategies.FULL_SHARD
-        if not ours["reshard_after_forward"]:
+        if not self.reshard:
             strategy = strategies.SHARD_GRAD_OP
         options: dict[str, Any] = {
             "backward_prefetch": fsdp.BackwardPrefetch.BACKWARD_PRE,
@@ -87,7 +83,7 @@ class Fsdp1(Engine):
         wrap: Any = functools.partial(
             fsdp.FullyShardedDataParallel,
             device_id=self.device,
-            device_mesh=ours["mesh"] if hybrid else None,
+            device_mesh=self.dims.mesh if hybrid else None,
             mixed_precision=None if self.dtype == torch.float32 else mixed,
             cpu_offload=fsdp.CPUOffload(offload_params=sharding.offload),
             **options,
@@ -157,10 +153,9 @@ def _require_input_gradient(_block: Any, inputs: tuple[Any, ...]) -> None:
 
 class Zero3(Engine):
     def _config(self, model: models.CausalLM) -> dict[str, Any]:
-        recipe, ranks = self.recipe, dist.get_world_size()
-        ours = build.sharding_arguments(recipe, self.device, self.dtype)
-        reshard = ours["reshard_after_forward"]
-        if ours["mesh"].ndim == 2:
+        recipe, ranks = self.recipe, self.dims.data_parallel_size
+        reshard = self.reshard
+        if self.dims.replicas > 1:
             raise Unsupported("ZeRO-3 has no hybrid mode")
         block = max(sum(p.numel() for p in unit.parameters()) for unit in model.blocks())
         everything = 4 * self.case.spec.parameters

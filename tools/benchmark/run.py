@@ -50,7 +50,7 @@ def make_cases(args: argparse.Namespace, ranks: int) -> list[Case]:
     sequences = base.train.global_batch_size // ranks
     cases = []
     for tokens, layers in itertools.product(args.tokens or [None], args.layers or [None]):
-        if tokens and (base.objective != "pretrain" or tokens % sequences):
+        if tokens and (not base.objective_class.layout.packed or tokens % sequences):
             raise UsageError(
                 f"--tokens needs a pre-training recipe, and multiples of its {sequences} "
                 "sequences a rank"
@@ -69,13 +69,13 @@ def make_cases(args: argparse.Namespace, ranks: int) -> list[Case]:
 
 
 def _layers(case: Case) -> int:
-    return len(build.build_model(case.recipe, case.spec, torch.float32).blocks()) or 1
+    return len(build.meta_model(case.recipe, case.spec, torch.float32).blocks()) or 1
 
 
 def _label(case: Case, ranks: int, link: float | None, nodes: int | None) -> str:
     recipe = case.recipe
     per_rank = recipe.train.global_batch_size // ranks
-    pretrain = recipe.objective == "pretrain"
+    pretrain = recipe.objective_class.layout.packed
     parts = [
         recipe.objective + (" with LoRA" if recipe.lora else ""),
         f"{case.spec.parameters:,} parameters in {_layers(case)} layers",

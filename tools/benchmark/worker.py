@@ -21,7 +21,7 @@ from tools.benchmark.case import Case, load_steps
 from tools.benchmark.engines import Engine, Floor, Unsupported, Yafsdp
 from tools.benchmark.memory import CudaMeter, HostMeter
 from tools.benchmark.names import FLOOR, KERNELS, OURS
-from yafsdp.engine.wire import Wire
+from yafsdp.engine.collectives import Collectives
 
 ENGINES: dict[str, type[Engine]] = {
     OURS: Yafsdp,
@@ -90,13 +90,13 @@ def _gradients_withheld() -> contextlib.AbstractContextManager[Any]:
     With gradient sync off it would prefetch for another micro-batch, which would inflate the
     weights' bytes and so understate the gradients'.
     """
-    issue = Wire.issue
+    issue = Collectives.issue
 
-    def withhold(wire: Wire, collective: str, *operands: Any) -> Any:
+    def withhold(collectives: Collectives, collective: str, *operands: Any) -> Any:
         reduces = collective != "all_gather" and operands[0][0].is_floating_point()
-        return [] if reduces else issue(wire, collective, *operands)
+        return [] if reduces else issue(collectives, collective, *operands)
 
-    return mock.patch.object(Wire, "issue", withhold)
+    return mock.patch.object(Collectives, "issue", withhold)
 
 
 class Runner:

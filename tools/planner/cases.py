@@ -49,16 +49,17 @@ def plan_of(case: Case, machine: planning.Machine) -> planning.Plan:
 
 def made_up_steps(case: Case, count: int, rank: int, ranks: int) -> Sequence[data.Step]:
     """Steps whose examples are all `data.seq_len` long, as a plan takes them to be."""
-    if case.recipe.objective != "dpo":
+    if (documents := case.recipe.objective_class.layout.documents_per_sample) == 1:
         return load_steps(case, count, rank, ranks)
     train = case.recipe.train
-    sizes = {key: 2 * getattr(train, key) for key in ("global_batch_size", "micro_batch_size")}
+    keys = "global_batch_size", "micro_batch_size"
+    sizes = {key: documents * getattr(train, key) for key in keys}
     doubled = case.recipe.model_copy(update={"train": train.model_copy(update=sizes)})
     return [
         dataclasses.replace(
             step,
-            batches=[dataclasses.replace(b, samples=b.samples // 2) for b in step.batches],
-            samples=step.samples // 2,
+            batches=[dataclasses.replace(b, samples=b.samples // documents) for b in step.batches],
+            samples=step.samples // documents,
         )
         for step in load_steps(dataclasses.replace(case, recipe=doubled), count, rank, ranks)
     ]

@@ -18,6 +18,7 @@ from yafsdp import engine
 from yafsdp.launch.recipe import specs
 from yafsdp.launch.recipe.loading import load_recipe
 from yafsdp.launch.run import build
+from yafsdp.parallel.parallelize import parallelize
 from yafsdp.planning import GPUS, Machine, Plan
 from yafsdp.planning.machine import Group
 from yafsdp.planning.sharding import shard
@@ -86,7 +87,7 @@ def observed(case: Case, machine: Machine, fake_tensors: bool) -> Facts:
         with (
             mock.patch.dict(os.environ, LOCAL_WORLD_SIZE=str(machine.node_size)),
             # One pass over a shard, as on a GPU. A CPU's many small ones would take minutes here.
-            mock.patch("yafsdp.kernels.flat.spans", lambda flat: [slice(None)]),
+            mock.patch("yafsdp.kernels.flat.chunk_slices", lambda flat: [slice(None)]),
         ):
             return _train(case, fake_tensors)
     finally:
@@ -95,30 +96,25 @@ def observed(case: Case, machine: Machine, fake_tensors: bool) -> Facts:
 
 def _train(case: Case, fake_tensors: bool) -> Facts:
     recipe, device, recorder = case.recipe, torch.device("cpu"), _Recorder()
-    steps = made_up_steps(case, 2, 0, dist.get_world_size())
-    dtype = build.compute_dtype(recipe, device)
-    arguments = build.sharding_arguments(recipe, device, dtype)
+    dims, dtype = build.parallel_dims(recipe, device), build.compute_dtype(recipe, device)
+    steps = made_up_steps(case, 2, 0, dims.data_parallel_size)
     roles = [False, True] if build.needs_reference(recipe) else [False]
-    sharded: list[Any] = [build.build_model(recipe, case.spec, dtype, reference=r) for r in roles]
-    fake = FakeTensorMode(allow_non_fake_inputs=True)
+    unsharded = {role: build.meta_model(recipe, case.spec, dtype, role) for role in roles}
+    assert dims.mesh  # It is made outside the fake mode, since the engine reads its ranks.
+    fake, sharded = FakeTensorMode(allow_non_fake_inputs=True), []
     with fake if fake_tensors else contextlib.nullcontext(), recorder:
-        for model, is_reference in zip(sharded, roles, strict=True):
-            for module in model.modules():
+        for role, each in unsharded.items():
+            for module in each.modules():
                 if recipe.model.fused and "ops" in vars(module):
-                    module.ops = TRITON_OPS
-            build.shard(model, arguments, device)
-            model.set_engine_options(
-                memory_budget=0 if is_reference else int(recipe.sharding.memory_budget),
-                reduce=recipe.sharding.reduce,
-                quantize_gathers=recipe.sharding.quantize_gathers,
-            )
+                    vars(module)["ops"] = TRITON_OPS
+            sharded.append(parallelize(each, dims, build.parallel_config(recipe, dtype, role)))
         model, *reference = sharded
-        optimizer = build.build_optimizer(recipe, model)
-        objective = build.build_objective(recipe, reference[0] if reference else None)
+        optimizer = build.optimizer(recipe, model)
+        objective = build.objective(recipe, reference[0] if reference else None)
         for step in steps:
             recorder.collectives.clear()
             recorder.cost.peak = recorder.cost.flops = 0
-            accumulate_gradients(model, objective, step, device)
+            accumulate_gradients(model, objective, step, dims)
             optimizer.step()
             optimizer.zero_grad()
     buffers = sum(each.engine_stats().buffer_bytes for each in sharded)

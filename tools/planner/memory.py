@@ -47,7 +47,7 @@ SETTINGS = {
 def allocator_peak(work: Callable[[], object]) -> int:
     """The most bytes that torch's CPU allocator had out at once for `work`, from its own log.
 
-    Unlike `bench_memory.HostMeter`, which samples malloc, it is exact and sees only tensors.
+    Unlike the benchmark's `HostMeter`, which samples malloc, it is exact and sees only tensors.
     """
     gc.collect()
     with torch.autograd.profiler.profile(profile_memory=True) as profiler:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from yafsdp.errors import UsageError
 from yafsdp.launch.doctor import bandwidth, checks
+from yafsdp.parallel.dims import ParallelDims
 
 CPU = torch.device("cpu")
 
@@ -32,7 +33,7 @@ def test_partners_are_mutual_on_other_nodes_and_vary():
 def _healthy(folder):
     full = checks.examine(CPU, folder, 1, brief=False)
     state = torch.get_rng_state()
-    checks.check_job(CPU, folder)
+    checks.check_job(ParallelDims.current(CPU), folder)
     assert torch.equal(torch.get_rng_state(), state)
     return full
 
@@ -51,7 +52,7 @@ def test_a_healthy_job_gets_every_check_and_keeps_no_trace(ranks, tmp_path):
 
 def _refusal(folders):
     with mock.patch.object(checks, "VISIBLE_WITHIN_S", 0), pytest.raises(UsageError) as caught:
-        checks.check_job(CPU, folders[dist.get_rank()])
+        checks.check_job(ParallelDims.current(CPU), folders[dist.get_rank()])
     return str(caught.value)
 
 

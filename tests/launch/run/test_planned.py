@@ -1,5 +1,6 @@
 """What a run takes from the planner: a warning, advice after running out of memory, and MFU."""
 
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -15,6 +16,7 @@ from yafsdp.launch.recipe import specs
 from yafsdp.launch.run import build
 from yafsdp.launch.run import train as run
 from yafsdp.launch.run.job import prepare_job
+from yafsdp.launch.run.run_folder import owned
 
 
 def _run_out_of_memory(job, memory_bytes):
@@ -39,10 +41,32 @@ def test_a_run_is_warned_once_and_advised_when_memory_runs_out(ranks, tmp_path, 
     assert ("was predicted to fit" in second[1]) == fits
 
 
+def _train_with_a_broken_planner(job):
+    with (
+        mock.patch.object(run.plans, "_machine", side_effect=ZeroDivisionError),
+        mock.patch.object(run.logger, "warning") as warning,
+    ):
+        code = run.train(job, CPU)
+        with (
+            mock.patch.object(run, "Run", side_effect=torch.OutOfMemoryError()),
+            pytest.raises(JobError, match="ran out of memory"),
+        ):
+            run.train(job, CPU)
+    return code, warning.call_args_list[0].args[1]
+
+
+def test_a_fault_in_the_planner_costs_a_warning_and_hides_no_error(ranks, tmp_path):
+    job = prepare_job(small_recipe(tmp_path, "train.steps=1"), 2)
+    with owned(job, 2):
+        code, warning = ranks.run(2, _train_with_a_broken_planner, job)[0]
+    assert code == 0 and len(metrics(job.recipe)) == 1
+    assert "the planner failed" in warning and "ZeroDivisionError" in warning
+
+
 def _as_if_on_a100s(one):
     with mock.patch.object(torch.cuda, "get_device_name", lambda _: "NVIDIA A100-SXM4-80GB"):
-        peak = run.peak_tokens_per_s(one.job, torch.device("cuda"))
-    assert run.peak_tokens_per_s(one.job, CPU) is None
+        peak = run.peak_tokens_per_s(one.job, replace(one.dims, device=torch.device("cuda")))
+    assert run.peak_tokens_per_s(one.job, one.dims) is None
     build = one.trainer
 
     def trainer(loader):
@@ -72,6 +96,6 @@ def test_mfu_counts_the_matmuls_that_run(tmp_path, objective, lora):
     reference = model if build.needs_reference(recipe) else None
     batch = data.pack(list(map(job.corpus.read, job.corpus.in_file_order())))
     with FlopCounterMode(display=False) as counter:
-        build.build_objective(recipe, reference)(model, batch)["loss"].backward()
+        build.objective(recipe, reference)(model, batch)["loss"].backward()
     counted = counter.get_total_flops() / len(batch.tokens)
     assert run.flops_per_token(job) == pytest.approx(counted, rel=0.05)

@@ -8,13 +8,13 @@ import torch
 from yafsdp.engine import compat
 
 
-class Stamp(NamedTuple):
-    writes: int  # the same on every rank, in a program that all ranks run alike
-    loans: int  # moves on one rank alone if only that rank looks at its rows
+class WriteStamp(NamedTuple):
+    writes: int  # This is the same on all ranks, if they run the same program.
+    aliased_reads: int  # This changes on one rank alone if only that rank calls `to_local()`.
 
 
-class Watch:
-    """Note [Seeing writes]
+class WriteTracker:
+    """Note [Tracking writes]
 
     Fused optimizers and `.data` do not always bump a tensor's version, so three signals are
     used: every in-place operator on a `ShardedTensor` reports here, the version is read too, and
@@ -24,23 +24,23 @@ class Watch:
     def __init__(self, buffer: torch.Tensor, owner: Any = None, writes: int = 0) -> None:
         self.owner = owner
         self.buffer = buffer
-        # To call before the buffer, or a `.grad` of its tensors, is touched.
+        # These are called before the buffer, or a `.grad` of its tensors, is touched.
         self.before_access: Callable[[], None] | None = None
         self.before_grad: Callable[[], None] | None = None
         self._writes = writes
         self._own_aliases = compat.aliases(buffer)
-        self._loans = 0
-        self.lent = False
+        self._aliased_reads = 0
+        self.aliased = False
 
     def wrote(self) -> None:
         self._writes += 1
 
-    def lend(self) -> None:
-        self.lent = True
+    def note_alias(self) -> None:
+        self.aliased = True
 
-    def stamp(self) -> Stamp:
+    def stamp(self) -> WriteStamp:
         """Equal stamps mean equal contents."""
-        if self.lent:
-            self._loans += 1
-            self.lent = compat.aliases(self.buffer) > self._own_aliases
-        return Stamp(self._writes + compat.version(self.buffer), self._loans)
+        if self.aliased:
+            self._aliased_reads += 1
+            self.aliased = compat.aliases(self.buffer) > self._own_aliases
+        return WriteStamp(self._writes + compat.version(self.buffer), self._aliased_reads)

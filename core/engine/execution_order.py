@@ -10,8 +10,8 @@ Event = TypeVar("Event", bound=Hashable)
 _LONGEST_STEP = 200_000
 
 
-class Forecast(Generic[Event]):
-    """Expects a step to repeat the last one; once it has not, what last followed each event."""
+class ExecutionOrder(Generic[Event]):
+    """Expects a step to repeat the last one. Once it differs, what last followed each event."""
 
     def __init__(self, guess: Sequence[Event] = ()) -> None:
         self._last_step = list(guess)
@@ -19,9 +19,9 @@ class Forecast(Generic[Event]):
         self._on_track = True
         self._previous: Event | None = None
         self._successor: dict[Event | None, Event] = {}
-        self.teach(guess)
+        self.learn(guess)
 
-    def teach(self, events: Sequence[Event]) -> None:
+    def learn(self, events: Sequence[Event]) -> None:
         self._successor.update(itertools.pairwise(events))
 
     def ahead(self) -> Iterator[Event]:

@@ -1,8 +1,8 @@
-"""Which buffer each unit is gathered into, and when. Plain data: a `Mover` does the work.
+"""Decides which buffer each unit is gathered into, and when. A `GatherOps` does the work.
 
-Note [Fixed homes]
+Note [Fixed slots]
 Autograd keeps views of the weights from forward until backward, so a flat must come back to
-the address it had. Each flat therefore has one home slot, and flats far apart in the model share
+the address it had. Each flat therefore has one fixed slot, and flats far apart in the model share
 a slot. A call that finds its slot taken displaces the holder, which is gathered again before it
 computes again. An unexpected order costs a gather, never a result.
 
@@ -17,11 +17,11 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from yafsdp.engine.forecast import Forecast
+from yafsdp.engine.execution_order import ExecutionOrder
 
 # Flats share slots when the smaller is at least this fraction of the larger.
 _SIZE_CLASS = 2 / 3
-# How far down the forecast a prefetch looks for units that are not running already.
+# How far ahead a prefetch looks for units that are not running already.
 _HORIZON = 16
 
 
@@ -46,15 +46,15 @@ class UnitShape:
 
 
 @dataclass(frozen=True)
-class Slots:
-    home: tuple[int, ...]  # for each flat, its slot
+class SlotPlan:
+    slot_of: tuple[int, ...]  # for each flat, its slot
     nbytes: tuple[int, ...]  # for each slot
     depth: int  # units gathered ahead of the running one
 
 
 def plan_slots(
     units: Sequence[UnitShape], flat_bytes: Sequence[int], budget: int = 0, depth: int = 1
-) -> Slots:
+) -> SlotPlan:
     """The fewest slots for prefetching `depth` units ahead, plus what `budget` more bytes buy.
 
     The budget first buys one more unit of prefetch, and then slots of their own for the last
@@ -62,32 +62,32 @@ def plan_slots(
     """
     users = Counter(flat for unit in units for flat in unit.flats)
     alone = {flat for unit in units for flat in unit.flats if unit.stays or users[flat] > 1}
-    slots = _colour(units, flat_bytes, alone, depth)
+    slots = _assign_slots(units, flat_bytes, alone, depth)
     if budget <= 0:
         return slots
     limit = sum(slots.nbytes) + budget
     if sum(flat_bytes) <= limit:
-        return _colour(units, flat_bytes, users, depth + 1)
-    if sum((deeper := _colour(units, flat_bytes, alone, depth + 1)).nbytes) <= limit:
+        return _assign_slots(units, flat_bytes, users, depth + 1)
+    if sum((deeper := _assign_slots(units, flat_bytes, alone, depth + 1)).nbytes) <= limit:
         slots = deeper
     spare = limit - sum(slots.nbytes)
     for flat in reversed(users):
         if flat not in alone and flat_bytes[flat] <= spare:
             alone.add(flat)
             spare -= flat_bytes[flat]
-    richer = _colour(units, flat_bytes, alone, slots.depth)
+    richer = _assign_slots(units, flat_bytes, alone, slots.depth)
     return richer if sum(richer.nbytes) <= limit else slots
 
 
-def _colour(
+def _assign_slots(
     units: Sequence[UnitShape], flat_bytes: Sequence[int], alone: Collection[int], depth: int
-) -> Slots:
+) -> SlotPlan:
     size_class: dict[int, int] = {}
     largest = 0
     for size in sorted(set(flat_bytes), reverse=True):
         largest = size_class[size] = largest if size >= largest * _SIZE_CLASS > 0 else size
 
-    home: dict[int, int] = {}
+    slot_of: dict[int, int] = {}
     nbytes: list[int] = []
     # (level, size class) -> slot -> position, within the level, of the last unit that used it
     last_use: defaultdict[tuple[int, int], dict[int, int]] = defaultdict(dict)
@@ -96,18 +96,18 @@ def _colour(
         position = positions[unit.level]
         positions[unit.level] += bool(unit.flats)
         for flat in unit.flats:
-            if flat in home:
+            if flat in slot_of:
                 continue
             shared = {} if flat in alone else last_use[unit.level, size_class[flat_bytes[flat]]]
             slot = next((s for s, used in shared.items() if position - used > depth), len(nbytes))
             if slot == len(nbytes):
                 nbytes.append(0)
-            home[flat], shared[slot] = slot, position
+            slot_of[flat], shared[slot] = slot, position
             nbytes[slot] = max(nbytes[slot], flat_bytes[flat])
-    return Slots(tuple(home[flat] for flat in range(len(flat_bytes))), tuple(nbytes), depth)
+    return SlotPlan(tuple(slot_of[flat] for flat in range(len(flat_bytes))), tuple(nbytes), depth)
 
 
-def orderly_step(units: Sequence[UnitShape]) -> list[Visit]:
+def default_order(units: Sequence[UnitShape]) -> list[Visit]:
     """The visits of a model that calls its units once each, in module order."""
     ends: list[int] = []
     running: list[int] = []
@@ -120,7 +120,7 @@ def orderly_step(units: Sequence[UnitShape]) -> list[Visit]:
     return forward + [(index, Phase.BACKWARD) for index in reversed(ends)]
 
 
-class Mover(Protocol):
+class GatherOps(Protocol):
     def gather(self, flat: int) -> None:
         """Starts filling the flat's slot."""
 
@@ -131,22 +131,22 @@ class Mover(Protocol):
         """Makes the flat's slot free for another."""
 
 
-class Schedule:
+class GatherSchedule:
     """Keeps the running units gathered, and prefetches the ones that are expected next."""
 
-    def __init__(self, units: Sequence[UnitShape], slots: Slots, mover: Mover) -> None:
+    def __init__(self, units: Sequence[UnitShape], slots: SlotPlan, ops: GatherOps) -> None:
         self.slots = slots
         # Whether the weights stay as they are until the next pass, as between micro-batches.
         self.accumulating = False
         # Units whose backward does not read their weights.
         self.forward_only: set[int] = set()
         self._units = units
-        self._mover = mover
+        self._ops = ops
         self._holder: dict[int, int] = {}
-        step = [_START, *orderly_step(units)]
-        self._forecast = Forecast(step)
-        self._forecast.teach([step[-1], _START])
-        self._forecast.teach([*((unit, Phase.INFERENCE) for unit in range(len(units))), _START])
+        step = [_START, *default_order(units)]
+        self._order = ExecutionOrder(step)
+        self._order.learn([step[-1], _START])
+        self._order.learn([*((unit, Phase.INFERENCE) for unit in range(len(units))), _START])
 
     @property
     def gathered(self) -> list[int]:
@@ -154,7 +154,7 @@ class Schedule:
 
     def holder(self, flat: int) -> int | None:
         """The flat that occupies `flat`'s slot."""
-        return self._holder.get(self.slots.home[flat])
+        return self._holder.get(self.slots.slot_of[flat])
 
     def needs(self, visit: Visit) -> tuple[int, ...]:
         unit, phase = visit
@@ -164,15 +164,15 @@ class Schedule:
 
     def start_pass(self) -> None:
         """An outermost forward begins."""
-        self._forecast.observe(_START)
+        self._order.observe(_START)
 
     def visit(self, visit: Visit, running: Iterable[int], ahead: Sequence[int] = ()) -> None:
         """Makes a unit ready to compute.
 
         `running` are the flats of the calls around it. `ahead` are units to prefetch in place
-        of the forecast's.
+        of the expected ones.
         """
-        self._forecast.observe(visit)
+        self._order.observe(visit)
         flats = self.needs(visit)
         self._fetch(flats)
         busy = {*running, *flats}
@@ -183,29 +183,29 @@ class Schedule:
     def require(self, flats: Sequence[int]) -> None:
         self._fetch(flats)
         for flat in flats:
-            self._mover.wait(flat)
+            self._ops.wait(flat)
 
     def prefetch(self, flats: Iterable[int], running: Iterable[int]) -> None:
         """Starts gathers in order, up to the first that would displace a flat needed sooner."""
-        busy = {self.slots.home[flat] for flat in running}
+        busy = {self.slots.slot_of[flat] for flat in running}
         for flat in flats:
-            slot = self.slots.home[flat]
+            slot = self.slots.slot_of[flat]
             if slot in busy and self._holder.get(slot) != flat:
                 return
             busy.add(slot)
             self._fetch([flat])
 
     def end_backward(self) -> None:
-        self._forecast.end_step()
+        self._order.end_step()
 
     def drop(self, flats: Iterable[int]) -> None:
         for flat in flats:
             if self.holder(flat) == flat:
-                self._mover.evict(self._holder.pop(self.slots.home[flat]))
+                self._ops.evict(self._holder.pop(self.slots.slot_of[flat]))
 
     def _upcoming(self, running: set[int]) -> Iterator[tuple[int, ...]]:
         found = 0
-        for visit in itertools.islice(self._forecast.ahead(), _HORIZON):
+        for visit in itertools.islice(self._order.ahead(), _HORIZON):
             if found == self.slots.depth or (visit == _START and not self.accumulating):
                 return
             if visit != _START and not running.issuperset(flats := self.needs(visit)):
@@ -216,5 +216,5 @@ class Schedule:
         for flat in flats:
             if (holder := self.holder(flat)) != flat:
                 self.drop([] if holder is None else [holder])
-                self._mover.gather(flat)
-                self._holder[self.slots.home[flat]] = flat
+                self._ops.gather(flat)
+                self._holder[self.slots.slot_of[flat]] = flat

@@ -2,7 +2,13 @@ import random
 
 import pytest
 
-from yafsdp.engine.schedule import Phase, Schedule, UnitShape, orderly_step, plan_slots
+from yafsdp.engine.gather_schedule import (
+    GatherSchedule,
+    Phase,
+    UnitShape,
+    default_order,
+    plan_slots,
+)
 
 
 class Recorder:
@@ -40,12 +46,12 @@ def late_gathers(schedule, recorder, visits):
 
 def make(blocks):
     units, recorder = stack(blocks), Recorder()
-    return Schedule(units, plan_slots(units, [5] + [10] * blocks), recorder), recorder
+    return GatherSchedule(units, plan_slots(units, [5] + [10] * blocks), recorder), recorder
 
 
 def test_blocks_alternate_between_two_slots():
     slots = plan_slots(stack(5), [25, 10, 10, 9, 10, 10])
-    assert (slots.home, slots.nbytes) == ((0, 1, 2, 1, 2, 1), (25, 10, 10))
+    assert (slots.slot_of, slots.nbytes) == ((0, 1, 2, 1, 2, 1), (25, 10, 10))
 
 
 def test_a_large_embedding_and_head_share_a_slot_of_their_own():
@@ -55,7 +61,7 @@ def test_a_large_embedding_and_head_share_a_slot_of_their_own():
 
 def test_only_the_first_gather_of_a_step_is_not_prefetched():
     schedule, recorder = make(6)
-    step = orderly_step(stack(6))
+    step = default_order(stack(6))
     assert late_gathers(schedule, recorder, step) == [0]
     schedule.accumulating = True
     assert [late_gathers(schedule, recorder, step) for _ in range(2)] == [[0], []]
@@ -79,7 +85,9 @@ def test_slots_respect_the_budget_and_keep_neighbours_apart(seed):
     for budget in (0, 5, 20, 80, 1000):
         slots = plan_slots(units, sizes, budget)
         assert sum(slots.nbytes) <= least + budget
-        assert all(slots.nbytes[home] >= size for home, size in zip(slots.home, sizes, strict=True))
+        assert all(
+            slots.nbytes[home] >= size for home, size in zip(slots.slot_of, sizes, strict=True)
+        )
         for start in range(0, 24, 2):
-            window = slots.home[start : start + 2 * (slots.depth + 1)]
+            window = slots.slot_of[start : start + 2 * (slots.depth + 1)]
             assert len(set(window)) == len(window)

@@ -1,24 +1,23 @@
-"""A model's units with their buffers, and the rules for when gathered weights go stale."""
+"""Plans and owns a model's buffers, and decides when gathered weights have gone stale."""
 
 from collections.abc import Callable, Collection, Sequence
 
 import torch.distributed as dist
 
-from yafsdp.engine.agreement import Agreement
-from yafsdp.engine.flat import Flat
-from yafsdp.engine.gather import Gatherer
-from yafsdp.engine.pool import Pool
-from yafsdp.engine.reduce import Reducer
-from yafsdp.engine.schedule import Schedule, UnitShape, plan_slots
-from yafsdp.engine.stats import Meter
+from yafsdp.engine.flat import FlatParamGroup
+from yafsdp.engine.gather import AllGatherer
+from yafsdp.engine.gather_schedule import GatherSchedule, UnitShape, plan_slots
+from yafsdp.engine.pool import BufferPool
+from yafsdp.engine.reduce import GradientReducer
+from yafsdp.engine.stats import EngineMeter
 from yafsdp.engine.unit import Unit
-from yafsdp.engine.watch import Stamp
+from yafsdp.engine.write_tracker import WriteStamp
 
 
-class Residence:
-    gatherer: Gatherer
-    reducer: Reducer
-    schedule: Schedule
+class BufferManager:
+    gatherer: AllGatherer
+    reducer: GradientReducer
+    schedule: GatherSchedule
 
     def __init__(self, root: Unit) -> None:
         self.root = root
@@ -26,38 +25,38 @@ class Residence:
         self.flats = list(dict.fromkeys(flat for unit in self.units for flat in unit.flats))
         numbers = {flat: number for number, flat in enumerate(self.flats)}
         self.flats_of = [tuple(numbers[flat] for flat in unit.flats) for unit in self.units]
-        self.meter = Meter(root.settings.device)
-        self.agreements: list[Agreement] = []
+        self.meter = EngineMeter(root.settings.device)
+        self.agreements: list[RankAgreement] = []
         # The numbers of tapes that may still be played, whose graphs point into the slots.
         self.awaiting_backward: set[int] = set()
-        # Once held through backward, a unit keeps its slot: scripts switch that every step.
+        # A unit that once stayed gathered keeps its own slot, since scripts toggle that each step.
         self._held: set[Unit] = set()
         self._levels = [level for _, level in root.walk()]
-        self._pool = Pool(self.meter)
+        self._pool = BufferPool(self.meter)
         self._gather_plan: tuple[object, ...] | None = None
         self._reduce_plan: object = None
-        self._stamps: list[Stamp] = []
+        self._stamps: list[WriteStamp] = []
         self._name_units()
         for flat in self.flats:
             if not any(flat.settings is unit.settings for unit in self.units):
-                flat.gradients.settle()
+                flat.gradients.wait_deferred()
                 flat.shared = True
 
-    def announce(self, context: str) -> None:
+    def set_context(self, context: str) -> None:
         self.gatherer.context = self.reducer.context = context
 
     def refresh(self) -> None:
-        """Before weights are used anew: follows changed settings, and drops what may be stale."""
+        """Follows changed settings and reshards what may be stale, before a new pass."""
         for flat in self.flats:
-            flat.stop_lingering()
-            flat.settle()
+            flat.forget_kept()
+            flat.adopt_replaced()
             if flat.master.is_meta:
                 raise RuntimeError(
                     f"{flat.name} is still on the meta device; call model.to_empty(device=...) "
                     "and initialise or load the weights before the first forward"
                 )
-        before, self._stamps = self._stamps, [flat.watch.stamp() for flat in self.flats]
-        # All ranks see a write alike, without asking.
+        before, self._stamps = self._stamps, [flat.tracker.stamp() for flat in self.flats]
+        # Every rank sees the same writes, so they agree on this without communicating.
         written = [stamp.writes for stamp in before] != [stamp.writes for stamp in self._stamps]
         if written:
             self.awaiting_backward.clear()
@@ -70,7 +69,7 @@ class Residence:
         if self.schedule.gathered:
             question = f"starts a forward of {self.root.name} with weights still gathered"
             changed = before != self._stamps
-            for agreement in dict.fromkeys(seat.wire.agreement for seat in self.gatherer.seats):
+            for agreement in dict.fromkeys(each.comm.agreement for each in self.gatherer.unsharded):
                 changed = agreement.anyone(question, changed)
             if changed:
                 self.drop()
@@ -85,7 +84,7 @@ class Residence:
 
     def drop(self, but: Collection[int] = ()) -> None:
         self.schedule.drop([flat for flat in self.schedule.gathered if flat not in but])
-        self.gatherer.forget_second_shards()
+        self.gatherer.forget_secondary_shards()
 
     def _flats_where(self, chosen: Callable[[Unit], bool]) -> set[int]:
         pairs = zip(self.units, self.flats_of, strict=True)
@@ -101,20 +100,20 @@ class Residence:
             for unit, flats, level in zip(self.units, self.flats_of, self._levels, strict=True)
         ]
         depth = max(max(len(u.forward_prefetch), len(u.backward_prefetch), 1) for u in self.units)
-        neighbours = [unit.settings.neighbours is None for unit in self.units]
-        plan = dtypes, shapes, depth, neighbours, options.memory_budget, options.quantize_gathers
+        secondary = [unit.settings.secondary_group is None for unit in self.units]
+        plan = dtypes, shapes, depth, secondary, options.memory_budget, options.quantize_gathers
         # The old slots serve any settings but a new dtype, at the cost of a few more gathers.
         waits = self.awaiting_backward and self._gather_plan and self._gather_plan[0] == dtypes
         if plan != self._gather_plan and not waits:
             if self._gather_plan is not None:
                 self.drop()
                 self.gatherer.release()
-                del self.gatherer, self.schedule  # frees the old slots before the new are made
+                del self.gatherer, self.schedule  # The old slots go before the new are made.
             sizes = [f.layout.numel * f.compute_dtype.itemsize for f in self.flats]
             slots = plan_slots(shapes, sizes, options.memory_budget, depth)
             quantize = options.quantize_gathers
-            self.gatherer = Gatherer(self.flats, slots, self.meter, self._pool, quantize)
-            self.schedule = Schedule(shapes, slots, self.gatherer)
+            self.gatherer = AllGatherer(self.flats, slots, self.meter, self._pool, quantize)
+            self.schedule = GatherSchedule(shapes, slots, self.gatherer)
             self._gather_plan = plan
         self.schedule.forward_only = {
             index for index, unit in enumerate(self.units) if not unit.settings.unshard_in_backward
@@ -123,7 +122,7 @@ class Residence:
             first = self._reduce_plan is None
             if not first and any(bucket.holds_unsynced for bucket in self.reducer.buckets):
                 raise RuntimeError("the dtype or the reduction changed while gradient sync was off")
-            reducer = Reducer(self.flats, self.meter, self._pool, options)
+            reducer = GradientReducer(self.flats, self.meter, self._pool, options)
             if not first:
                 self.reducer.release()
             self.reducer, self._reduce_plan = reducer, (dtypes, options.reduce)
@@ -144,29 +143,29 @@ class Residence:
                 flat.name = unit.name + (f" (part {number + 1})" if number else "")
 
     def _check_ranks_agree(self) -> None:
-        wires = [wire for each in self.reducer.buckets for wire in (each.wire, each.replicas)]
-        self.agreements = list(dict.fromkeys(wire.agreement for wire in wires if wire))
+        comms = [comm for each in self.reducer.buckets for comm in (each.comm, each.replicas)]
+        self.agreements = list(dict.fromkeys(comm.agreement for comm in comms if comm))
         lines = [line for unit in self.units for line in self._describe(unit.flats)]
         lines += [f"has the unit {unit.name}" for unit in self.units]
         lines += [f"gathers into {self.schedule.slots}"]
-        lines += [f"reduces {each.flat.name} by {each.reduction}" for each in self.reducer.buckets]
+        lines += [f"reduces {b.flat.name} by {b.route.reduction}" for b in self.reducer.buckets]
         for agreement in self.agreements:
             agreement.check_model(lines)
         if self.agreements and (number := self.agreements[0].models) > 1:
-            everything: list[Unit | Flat] = [*self.units, *self.flats]
+            everything: list[Unit | FlatParamGroup] = [*self.units, *self.flats]
             for named in everything:
                 named.name += f" of model {number}"
 
     def _match_replicas(self) -> None:
-        """As DDP does. Replicas that were initialised from different seeds would never meet."""
+        """Copies the first replica to the rest, as DDP does, in case their seeds differed."""
         for flat in self.flats:
             if (replicas := flat.settings.groups.replicas) is not None:
                 shard = flat.master.to(self.meter.device)
                 dist.broadcast(shard, group=replicas, group_src=0)
                 flat.master.copy_(shard)
-        self._stamps = [flat.watch.stamp() for flat in self.flats]
+        self._stamps = [flat.tracker.stamp() for flat in self.flats]
 
-    def _describe(self, flats: Sequence[Flat]) -> list[str]:
+    def _describe(self, flats: Sequence[FlatParamGroup]) -> list[str]:
         lines = []
         for flat in flats:
             for parameter, sites in zip(flat.parameters, flat.sites, strict=True):

@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 from yafsdp.engine import compat
-from yafsdp.engine.agreement import Agreement, RankMismatchError
+from yafsdp.engine.agreement import RankAgreement, RankMismatchError
 
 # Keeps the engine's messages apart from a program's own sends on the same group.
 _TAG = 0x7A_F5D9
@@ -50,20 +50,18 @@ def profiled(name: str) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
 
 
-class Wire:
+class Collectives:
     """`agreement` is that of the mesh's group, whose ranks all issue the same collectives."""
 
     def __init__(
-        self, group: dist.ProcessGroup, device: torch.device, agreement: Agreement
+        self, group: dist.ProcessGroup, device: torch.device, agreement: RankAgreement
     ) -> None:
         self.group, self.agreement, self._device = group, agreement, device
         self.rank, self.size = group.rank(), group.size()
         self.gloo = compat.backend_name(group, device) == "gloo"
         # gloo's collectives go through buffers and threads of their own. Its sends do not, but
         # take only host memory.
-        self._pairwise = self.gloo and device.type == "cpu"
-        # The rows that a reduce-scatter leaves to be added up.
-        self.partial_sums = max(1, self.size - 1) if self._pairwise else 1
+        self.pairwise = self.gloo and device.type == "cpu"
 
     def issue(self, collective: str, *operands: Sequence[torch.Tensor]) -> Sequence[Handle]:
         """One collective on each part of a flat, in a single call where there is one."""
@@ -75,21 +73,21 @@ class Wire:
 
     def all_gather(self, out: torch.Tensor, shard: torch.Tensor) -> Sequence[Handle]:
         """`out` is [ranks, n]. `shard` is [n], and may be this rank's row of `out`."""
-        if self._pairwise:
+        if self.pairwise:
             out[self.rank].copy_(shard)
             return self._exchange(out.unbind(), [shard] * self.size)
         return [compat.all_gather(out.view(-1), shard, self.group, async_op=True)]
 
     def all_to_all(self, out: torch.Tensor, pieces: torch.Tensor) -> Sequence[Handle]:
         """Both are [ranks, n]; row r of `out` comes from rank r."""
-        if self._pairwise:
+        if self.pairwise:
             out[self.rank].copy_(pieces[self.rank])
             return self._exchange(out.unbind(), pieces.unbind())
         return [dist.all_to_all_single(out, pieces, group=self.group, async_op=True)]
 
     def reduce_scatter(self, out: torch.Tensor, pieces: torch.Tensor) -> Sequence[Handle]:
-        """`pieces` is [ranks, n]. The rows of `out` [partial_sums, n] add up to this rank's sum."""
-        if not self._pairwise or self.size == 1:
+        """`pieces` is [ranks, n]. The rows of `out` add up to this rank's sum."""
+        if not self.pairwise or self.size == 1:
             flat = out.view(-1), pieces.view(-1)
             return [compat.reduce_scatter(*flat, group=self.group, async_op=True)]
         rows, own = list(out.unbind()), pieces[self.rank]
@@ -117,10 +115,10 @@ class Wire:
     def in_background(self, issue: Callable[[], Sequence[Handle]]) -> Sequence[Handle]:
         """Runs `issue`, which waits before it issues, without holding up the computation.
 
-        A wait blocks the host on gloo and a stream on NCCL, so that one is replaced. The returned
-        handles come after all that `issue` did.
+        A wait blocks the host on gloo and a stream on NCCL, so `issue` gets another thread or
+        another stream. The returned handles complete after all that it did.
         """
-        if self._pairwise:
+        if self.pairwise:
             future = _background_thread().submit(torch.no_grad()(issue))
             _in_background[self.group] = future
             return [_Then(lambda: wait_all(future.result()))]
@@ -132,8 +130,8 @@ class Wire:
 
     def in_foreground(self, issue: Callable[[], Sequence[Handle]]) -> Sequence[Handle]:
         """Runs `issue` now, but not ahead of what another model has left to the background."""
-        if self._pairwise and (future := _in_background.pop(self.group, None)) is not None:
-            future.exception()  # its own handle raises it
+        if self.pairwise and (future := _in_background.pop(self.group, None)) is not None:
+            future.exception()  # This only waits. Its own handle raises the error.
         return issue()
 
 
@@ -156,22 +154,22 @@ class Transfer:
 
     def __init__(
         self,
-        wire: Wire,
+        comm: Collectives,
         event: str,
         collective: str,
         *operands: Sequence[torch.Tensor],
         after: Callable[[], None] | None = None,
     ) -> None:
-        self._wire, self._event, self.waited = wire, event, False
-        wire.agreement.check(event)
+        self._comm, self._event, self.waited = comm, event, False
+        comm.agreement.check(event)
 
         def issue() -> Sequence[Handle]:
             if after is not None:
                 after()
             with profiled(collective):
-                return wire.issue(collective, *operands)
+                return comm.issue(collective, *operands)
 
-        self._handles = (wire.in_foreground if after is None else wire.in_background)(issue)
+        self._handles = (comm.in_foreground if after is None else comm.in_background)(issue)
 
     def wait(self) -> None:
         handles, self._handles, self.waited = self._handles, (), True
@@ -179,7 +177,7 @@ class Transfer:
             wait_all(handles)
         except RuntimeError as error:
             here = f"rank {dist.get_rank()} {self._event}"
-            if (other := self._wire.agreement.deserter()) is not None:
+            if (other := self._comm.agreement.diverging_rank()) is not None:
                 raise RankMismatchError(
                     f"the ranks called different units: {here}, but {other}"
                 ) from error

@@ -1,0 +1,67 @@
+"""The base class of what a run minimises. Each file in `objectives/` holds one subclass.
+
+Note [Sums, then one division]
+An objective returns sums over a micro-batch, never means. The step divides them by its global
+count, so the split over ranks and micro-batches changes only rounding, and a micro-batch with no
+targets adds zero.
+"""
+
+import abc
+from collections.abc import Callable
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from yafsdp.data import Batch, Step
+from yafsdp.data.layouts import DataLayout
+from yafsdp.training.protocols import LanguageModel
+
+
+def token_losses(model: LanguageModel, batch: Batch) -> Tensor:
+    """fp32 [T]: the negative log-likelihood of each target, and 0 where there is none."""
+    return model(batch.tokens, batch.positions, batch.cu_seqlens, batch.max_seqlen, batch.targets)
+
+
+class Objective(abc.ABC):
+    """A subclass also takes the keys of the recipe's section of its name, if there is one."""
+
+    layout: ClassVar[DataLayout]
+    # Whether the loss compares the model with its starting weights. Dropout is then turned off.
+    has_reference: ClassVar[bool] = False
+
+    def __init__(self, reference: LanguageModel | None = None) -> None:
+        self.reference = reference
+
+    @abc.abstractmethod
+    def sums(self, model: LanguageModel, batch: Batch) -> dict[str, Tensor]:
+        """0-d sums: `loss`, the `count` of its terms, and whatever else is logged as a mean."""
+
+    @abc.abstractmethod
+    def count(self, step: Step) -> int:
+        """The sum of `count` over all ranks and micro-batches, known before they run."""
+
+    def __call__(self, model: LanguageModel, batch: Batch) -> dict[str, Tensor]:
+        """`sums`, and the model's `aux_loss` if it has one, which is minimised with `loss`."""
+        sums = self.sums(model, batch)
+        mean = model.pop_auxiliary_loss()
+        return sums if mean is None else sums | {"aux_loss": mean * sums["count"]}
+
+    @classmethod
+    def needs_second_model(cls, lora: bool) -> bool:
+        """Under LoRA the frozen base serves as the reference."""
+        return cls.has_reference and not lora
+
+    @torch.no_grad()
+    def reference_losses(self, model: LanguageModel, batch: Batch) -> Tensor:
+        if self.reference is not None:
+            return token_losses(self.reference, batch)
+        with model.adapters_disabled():
+            return token_losses(model, batch)
+
+    @classmethod
+    def flops_per_token(cls, model_flops: Callable[[int], int], seq_len: int, lora: bool) -> float:
+        """PaLM's count, less the weight gradients that LoRA spares, plus a reference's forward."""
+        full = model_flops(seq_len)
+        spared = model_flops(0) / 3 if lora else 0
+        return full - spared + (full / 3 if cls.has_reference else 0)
