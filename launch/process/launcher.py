@@ -1,87 +1,83 @@
-"""Starts one node's ranks and sees them out.
+"""Starts one node's ranks, supervises them, and restarts them when a lost node is back.
 
-torchrun would turn every exit code into 1, print each rank's error, and kill a save 30 seconds
-after SIGTERM. This launcher passes the code on, shows the first error, and sets no deadline.
+Torch's elastic agent cannot do this. It takes any exit code but 0 for a failure, so the first rank
+to exit with 75 would end the others' save, and it reports that code as 1. It prints every rank's
+error, kills the ranks 30 seconds after SIGTERM, and leaves them running if it is killed itself.
 """
 
 import contextlib
+import functools
+import multiprocessing
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 
-from yafsdp.errors import EXIT_FAILED, EXIT_RESUME, EXIT_USAGE
+from yafsdp.errors import EXIT_FAILED, EXIT_RESUME, EXIT_USAGE, JobError, UsageError
 from yafsdp.launch.process import hardware
-from yafsdp.launch.process.ranks import LINK_FD, STORE_FD
-from yafsdp.launch.process.rendezvous import (
-    POLL_S,
-    Link,
-    Node,
-    Outcome,
-    Rendezvous,
-    integer_variable,
-    listen,
-    node_from_environment,
-)
+from yafsdp.launch.process.console import mute_native_stderr
+from yafsdp.launch.process.ranks import PIPE_FD, STORE_FD
+from yafsdp.launch.process.rendezvous import POLL_S, Node, Outcome, Rendezvous, listen
 
-MAX_FRUITLESS_ATTEMPTS = 3
-_LOOK_S = 3  # between looks at shared storage, which every waiting node takes
+MAX_ATTEMPTS_WITHOUT_PROGRESS = 3
+_STORAGE_POLL_S = 3  # Every waiting node asks shared storage this often whether the run is over.
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_Spawn = Callable[..., subprocess.Popen]
+
+
+def _integer_variable(name: str, default: int, low: int, high: int = 1 << 20) -> int:
+    text = os.environ.get(name) or str(default)
+    if not (text.isdecimal() and low <= int(text) <= high):
+        raise UsageError(f"{name}: should be a whole number from {low} to {high}, not {text!r}")
+    return int(text)
 
 
 def this_node(nproc: int | None = None) -> Node:
     """This node's place in the job, from `--nproc`, the `PET_*` variables and the hardware."""
     if nproc is None and os.environ.get("PET_NPROC_PER_NODE", "auto") not in ("auto", "gpu", "cpu"):
-        nproc = integer_variable("PET_NPROC_PER_NODE", 1, 1)
-    return node_from_environment(nproc or hardware.default_nproc())
+        nproc = _integer_variable("PET_NPROC_PER_NODE", 1, 1)
+    nproc = nproc or hardware.default_nproc()
+    count = _integer_variable("PET_NNODES", 1, 1)
+    if count == 1:
+        return Node(nproc)
+    for name in ("PET_NODE_RANK", "PET_MASTER_ADDR"):
+        if not os.environ.get(name):
+            raise UsageError(f"{name} must be set when PET_NNODES is {count}")
+    index = _integer_variable("PET_NODE_RANK", 0, 0, count - 1)
+    port = _integer_variable("PET_MASTER_PORT", Node.port, 1, 65535)
+    return Node(nproc, count, index, os.environ["PET_MASTER_ADDR"], port)
 
 
 class _Signals:
-    """What the user has asked of the launcher."""
+    """Records the first request to stop, and a second Ctrl-C, which gives up the save."""
 
     def __init__(self) -> None:
         self.since: float | None = None
         self.impatient = False
 
-    def _handle(self, number: int, _frame: object) -> None:
+    def handle(self, number: int, _frame: object) -> None:
         # Wrappers such as `timeout` deliver one Ctrl-C twice, so a repeat counts after a second.
         if self.since is None:
             self.since = time.monotonic()
         elif number == signal.SIGINT and time.monotonic() - self.since > 1:
             self.impatient = True
 
-    @contextlib.contextmanager
-    def caught(self) -> Iterator[None]:
-        before = {number: signal.signal(number, self._handle) for number in _STOP_SIGNALS}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
-
-
-@dataclass(frozen=True)
-class _Command:
-    argv: Sequence[str]
-    stdin: bytes
-
 
 class _Rank:
     """A process in a group of its own, so that only the launcher decides when it is signalled."""
 
     def __init__(
-        self, command: _Command, node: Node, local: int, port: int, store: socket.socket | None
+        self, spawn: _Spawn, stdin: bytes, node: Node, local: int, port: int, store_fd: int | None
     ) -> None:
         self.rank = node.index * node.nproc + local
-        ours, theirs = socket.socketpair()
-        inherited = {LINK_FD: theirs.fileno()}
-        if store and self.rank == 0:
-            inherited[STORE_FD] = store.fileno()
+        self._pipe, theirs = multiprocessing.Pipe()
+        self._error: Outcome | None = None
+        inherited = {PIPE_FD: theirs.fileno()}
+        if store_fd is not None and self.rank == 0:
+            inherited[STORE_FD] = store_fd
         defaults = {"OMP_NUM_THREADS": max(1, hardware.usable_cores() // node.nproc)}
         loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
         place = {
@@ -93,35 +89,34 @@ class _Rank:
             "MASTER_PORT": port,
         }
         variables = {**defaults, **(loopback if node.count == 1 else {}), **os.environ}
-        with theirs, tempfile.TemporaryFile() as stdin:
-            stdin.write(command.stdin)
-            stdin.seek(0)
-            self.process = subprocess.Popen(
-                command.argv,
-                env={name: str(value) for name, value in (variables | place | inherited).items()},
-                stdin=stdin,
-                pass_fds=tuple(inherited.values()),
-                process_group=0,
-            )
-        self._link = Link(ours)
+        env = {name: str(value) for name, value in (variables | place | inherited).items()}
+        with theirs, tempfile.TemporaryFile() as file:
+            file.write(stdin)
+            file.seek(0)
+            self.process = spawn(env=env, stdin=file, pass_fds=inherited.values(), process_group=0)
 
-    def failure(self) -> tuple[float, Outcome] | None:
-        """When and how this rank failed. A death comes first: it causes the others' errors."""
-        if report := self._link.receive():
-            return report["time"], Outcome(report["code"], report["message"])
-        # The link closes a moment before the process can be reaped.
+    def error(self) -> Outcome | None:
+        """Returns the exception that this rank has reported, if any."""
+        with contextlib.suppress(EOFError, OSError):
+            if self._pipe.poll():
+                self._error = self._pipe.recv()
+        return self._error
+
+    def death(self) -> Outcome | None:
+        """Returns how this rank's process ended, if that was not in an orderly way."""
+        # The pipe closes a moment before the process can be reaped.
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(0 if self._link.open else POLL_S)
+            self.process.wait(POLL_S if self._pipe.poll() else 0)
         code = self.process.returncode
         if code is None or code in (0, EXIT_RESUME):
             return None
         if -code in _STOP_SIGNALS:
-            return 0, Outcome(EXIT_RESUME, f"rank {self.rank} was stopped by a signal")
+            return Outcome(EXIT_RESUME, f"rank {self.rank} was stopped by a signal")
         if code > 0:
-            return 0, Outcome(code, f"rank {self.rank} exited with code {code}")
+            return Outcome(code, f"rank {self.rank} exited with code {code}")
         hint = " (out of host memory?)" if -code == signal.SIGKILL else ""
         name = signal.Signals(-code).name
-        return 0, Outcome(EXIT_FAILED, f"rank {self.rank} was killed by {name}{hint}")
+        return Outcome(EXIT_FAILED, f"rank {self.rank} was killed by {name}{hint}")
 
     def kill(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -129,7 +124,7 @@ class _Rank:
 
     def reap(self) -> None:
         self.process.wait()
-        self._link.socket.close()
+        self._pipe.close()
 
 
 def _watch(ranks: list[_Rank], peers: Rendezvous, signals: _Signals) -> Outcome:
@@ -139,22 +134,22 @@ def _watch(ranks: list[_Rank], peers: Rendezvous, signals: _Signals) -> Outcome:
             forwarded = True
             for rank in ranks:
                 rank.process.send_signal(signal.SIGTERM)
-        if outcome := peers.trouble():
+        # Errors are read first, so that the death that caused one is seen in the same pass.
+        failures = [rank.error() for rank in ranks] + [rank.death() for rank in ranks]
+        first = min(filter(None, failures), key=lambda failure: failure.time, default=None)
+        if first and first.code == EXIT_USAGE:
+            return first
+        if outcome := peers.poll(first):
             return outcome
-        if failures := [failure for rank in ranks if (failure := rank.failure())]:
-            # A rank may have died since its turn in the list above.
-            failures += [failure for rank in ranks if (failure := rank.failure())]
-            first = min(failures, key=lambda failure: failure[0])[1]
-            return first if first.code == EXIT_USAGE else peers.trouble() or first
         codes = [rank.process.returncode for rank in ranks]
-        if None not in codes:
+        if not first and None not in codes:
             return Outcome(max(codes), orderly=True)
         time.sleep(POLL_S)
     return Outcome(EXIT_RESUME, "stopped without saving; the last checkpoint stands")
 
 
 def _attempt(
-    command: _Command,
+    start_rank: Callable[[int, int, int | None], _Rank],
     peers: Rendezvous,
     signals: _Signals,
     join_timeout_s: float,
@@ -162,27 +157,27 @@ def _attempt(
 ) -> Outcome:
     node = peers.node
     ranks: list[_Rank] = []
-    looked = time.monotonic()
+    outcome, checked_at = None, time.monotonic()
 
     def cancelled() -> bool:
-        nonlocal looked
-        if signals.since is not None or time.monotonic() - looked < _LOOK_S:
+        nonlocal checked_at
+        if signals.since is not None or time.monotonic() - checked_at < _STORAGE_POLL_S:
             return signals.since is not None
-        done, looked = finished(), time.monotonic()
+        done, checked_at = finished(), time.monotonic()
         return done
 
     try:
         # Rank 0 inherits its store's socket, so no other process can take the port first.
         with listen(node, 0) if node.index == 0 else contextlib.nullcontext() as store:
-            port = peers.meet(store.getsockname()[1] if store else 0, join_timeout_s, cancelled)
+            port = peers.join(store.getsockname()[1] if store else 0, join_timeout_s, cancelled)
             if port is None:
                 return Outcome(0 if signals.since is None else EXIT_RESUME)
             for local in range(node.nproc):
-                ranks.append(_Rank(command, node, local, port, store))
+                ranks.append(start_rank(local, port, store.fileno() if store else None))
         outcome = _watch(ranks, peers, signals)
-        peers.part(outcome)  # before the kill, so that the cause arrives before its effects
         return outcome
     finally:
+        peers.leave(outcome)  # The other nodes learn the cause before their collectives fail.
         for rank in ranks:
             rank.kill()
         for rank in ranks:
@@ -205,14 +200,28 @@ def launch(
     again when all nodes are back, until `progress()` stays the same over three failures in a
     row. It stops waiting for them once `finished()`.
     """
-    # -P: a user's own `tokenize.py` or `models/` in the working folder shadows nothing.
+    # With -P, a user's own `tokenize.py` or `models/` in the working folder shadows no module.
     flags = ["-P"] if module.startswith("yafsdp.") else []
-    command = _Command([sys.executable, *flags, "-m", module, *args], stdin)
-    signals, fruitless = _Signals(), 0
-    with signals.caught(), contextlib.closing(Rendezvous(this_node(nproc))) as peers:
+    argv = [sys.executable, *flags, "-m", module, *args]
+    node, signals, stalled = this_node(nproc), _Signals(), 0
+    with contextlib.ExitStack() as stack:
+        for number in _STOP_SIGNALS:
+            previous = signal.signal(number, signals.handle)
+            stack.callback(signal.signal, number, previous)
+        listener = stderr = None
+        if node.count > 1:
+            # The store logs a C++ stack trace for every lost connection, which we report ourselves.
+            stderr = stack.enter_context(mute_native_stderr())
+            try:
+                listener = None if node.index else stack.enter_context(listen(node, node.port))
+            except OSError as error:
+                raise JobError(f"PET_MASTER_PORT: cannot listen on {node.port}: {error}") from None
+        spawn = functools.partial(subprocess.Popen, argv, stderr=stderr)
+        start_rank = functools.partial(_Rank, spawn, stdin, node)
+        peers = Rendezvous(node, listener)
         while True:
-            before = progress() if progress and peers.node.count > 1 else None
-            outcome = _attempt(command, peers, signals, join_timeout_s, finished)
+            before = progress() if progress and node.count > 1 else None
+            outcome = _attempt(start_rank, peers, signals, join_timeout_s, finished)
             if outcome.message:
                 label = "" if outcome.code == EXIT_RESUME else "error: "
                 print(label + outcome.message, file=sys.stderr, flush=True)
@@ -220,10 +229,10 @@ def launch(
                 return outcome.code
             if signals.since is not None:
                 return EXIT_RESUME
-            if not progress or peers.node.count == 1:
+            if not progress or node.count == 1:
                 return outcome.code
-            fruitless = fruitless + 1 if not outcome.orderly and progress() == before else 0
-            if fruitless == MAX_FRUITLESS_ATTEMPTS:
-                print(f"error: {fruitless} attempts in a row saved nothing", file=sys.stderr)
+            stalled = stalled + 1 if not outcome.orderly and progress() == before else 0
+            if stalled == MAX_ATTEMPTS_WITHOUT_PROGRESS:
+                print(f"error: {stalled} attempts in a row saved nothing", file=sys.stderr)
                 return EXIT_FAILED
             print("rejoining the other nodes", file=sys.stderr, flush=True)

@@ -2,26 +2,27 @@
 
 import contextlib
 import datetime
-import json
 import os
 import signal
-import socket
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable
+from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, NoReturn
 
 from yafsdp.errors import EXIT_FAILED, UsageError, YafsdpError
 from yafsdp.launch.process.compile_cache import keep_caches_on_node
 from yafsdp.launch.process.console import escape_unprintable, show_warnings
+from yafsdp.launch.process.rendezvous import Outcome
 
 if TYPE_CHECKING:
     import torch
 
-# File descriptors that a rank inherits from our launcher. torchrun sets neither.
-LINK_FD = "YAFSDP_LINK_FD"
+# These variables name file descriptors that a rank inherits from our launcher, but not from
+# torchrun: a pipe to the launcher, and on rank 0 the socket on which its store listens.
+PIPE_FD = "YAFSDP_PIPE_FD"
 STORE_FD = "YAFSDP_STORE_FD"
 
 
@@ -45,7 +46,7 @@ def init_ranks(timeout_s: float = 600) -> "torch.device":
         device, backend = torch.device("cuda", index), "cpu:gloo,cuda:nccl"
         torch.cuda.set_device(device)
     store = None
-    if LINK_FD in os.environ:
+    if PIPE_FD in os.environ:
         store = dist.TCPStore(
             os.environ["MASTER_ADDR"],
             int(os.environ["MASTER_PORT"]),
@@ -59,10 +60,10 @@ def init_ranks(timeout_s: float = 600) -> "torch.device":
     return device
 
 
-def _end_with(link: socket.socket) -> None:
+def _die_with_launcher(pipe: Connection) -> None:
     """Kills this rank and its children once the launcher is gone, however it went."""
-    with contextlib.suppress(OSError):
-        link.recv(1)
+    with contextlib.suppress(EOFError, OSError):
+        pipe.recv_bytes()
     os.killpg(0, signal.SIGKILL)
 
 
@@ -75,23 +76,19 @@ def _describe(error: BaseException) -> tuple[int, str]:
 
 def run_rank(function: "Callable[[torch.device], int | None]", timeout_s: float = 600) -> NoReturn:
     """Runs `function` in the process group and exits with the code that it returns."""
-
-    def body() -> int | None:
-        return function(init_ranks(timeout_s))
-
-    supervise(body)
+    supervise(lambda: function(init_ranks(timeout_s)))
 
 
 def supervise(body: Callable[[], int | None]) -> NoReturn:
-    """`run_rank` for a rank that calls `init_ranks` itself."""
+    """Does what `run_rank` does, for a `body` that calls `init_ranks` itself."""
     show_warnings()
     escape_unprintable()
     keep_caches_on_node()
-    link = watcher = None
-    if LINK_FD in os.environ:
-        link = socket.socket(fileno=int(os.environ[LINK_FD]))
-        link.set_inheritable(False)
-        watcher = threading.Thread(target=_end_with, args=(link,), daemon=True)
+    pipe = watcher = None
+    if PIPE_FD in os.environ:
+        pipe = Connection(int(os.environ[PIPE_FD]))
+        os.set_inheritable(pipe.fileno(), False)
+        watcher = threading.Thread(target=_die_with_launcher, args=(pipe,), daemon=True)
         watcher.start()
     try:
         code = body() or 0
@@ -100,20 +97,19 @@ def supervise(body: Callable[[], int | None]) -> NoReturn:
     except Exception as error:
         code, message = _describe(error)
         sys.stdout.flush()
-        if link and watcher:
-            report = {"time": time.time(), "code": code, "message": message}
-            link.sendall(json.dumps(report).encode() + b"\n")
+        if pipe and watcher:
+            pipe.send(Outcome(code, message, time=time.time()))
             # Exiting would fail the peers' collectives, and their errors could overtake this one.
             watcher.join()
         print(f"error: {message}", file=sys.stderr)
     sys.stdout.flush()
     sys.stderr.flush()
-    os._exit(code)  # the interpreter's teardown takes a second, and waits for stuck collectives
+    os._exit(code)  # The interpreter's teardown takes a second, and waits for stuck collectives.
 
 
 def _leave_together() -> None:
     import torch
     import torch.distributed as dist
 
-    dist.all_reduce(torch.zeros(1))  # rank 0's store must outlive every rank's last use of it
+    dist.all_reduce(torch.zeros(1))  # Rank 0's store must outlive every rank's last use of it.
     dist.destroy_process_group()

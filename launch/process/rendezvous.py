@@ -1,29 +1,43 @@
-"""How the launchers of a job's nodes find each other, and learn that one of them is gone.
+"""How the launchers of a job's nodes start an attempt together, and agree on how it ended.
 
-Node 0 listens and the others connect; messages are lines of JSON. The connections stay open
-while the ranks run, so that a failure anywhere ends the attempt everywhere at once.
+They share a `TCPStore`, which node 0 serves anew for each attempt, with these keys:
+
+    shape         the number of nodes, and of ranks on each
+    heartbeat/N   node N's clock and its ranks' first failure; empty while the node is absent
+    port          the port of rank 0's own store, set once all nodes have joined
+    started/N     how many launchers have asked to run as node N; a second one is a replacement
+    outcome       how the attempt ended; the first value stands
+
+Torch's rendezvous handlers lack what this adds. The static one never notices a lost node, the
+dynamic one ignores a node's index, and neither reconnects once the store's host is lost.
 """
 
 import contextlib
-import dataclasses
 import json
+import math
 import os
-import select
 import socket
 import sys
+import threading
 import time
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from yafsdp.errors import EXIT_FAILED, EXIT_USAGE, JobError, UsageError
 
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
 POLL_S = 0.05
 REMINDER_S = 30
-MAX_MESSAGE_BYTES = 1 << 20
-_LOOPBACK = ("127.0.0.1", "localhost")
+HEARTBEAT_TIMEOUT_S = 30
+_STORE_ERRORS = (OSError, RuntimeError)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Node:
     """This machine's place in the job."""
 
@@ -38,209 +52,163 @@ class Node:
         return self.count * self.nproc
 
 
-@dataclasses.dataclass(frozen=True)
-class Outcome:
-    """How an attempt ended. `orderly` means that all ranks agreed to stop."""
+class Outcome(NamedTuple):
+    """How a rank or an attempt ended. `orderly` means that all ranks agreed to stop."""
 
     code: int
     message: str = ""
     orderly: bool = False
-
-
-def integer_variable(name: str, default: int, low: int, high: int = 1 << 20) -> int:
-    text = os.environ.get(name) or str(default)
-    if not (text.isdecimal() and low <= int(text) <= high):
-        raise UsageError(f"{name}: should be a whole number from {low} to {high}, not {text!r}")
-    return int(text)
-
-
-def node_from_environment(nproc: int) -> Node:
-    """Reads torchrun's `PET_*` variables."""
-    count = integer_variable("PET_NNODES", 1, 1)
-    if count == 1:
-        return Node(nproc)
-    for name in ("PET_NODE_RANK", "PET_MASTER_ADDR"):
-        if not os.environ.get(name):
-            raise UsageError(f"{name} must be set when PET_NNODES is {count}")
-    index = integer_variable("PET_NODE_RANK", 0, 0, count - 1)
-    port = integer_variable("PET_MASTER_PORT", Node.port, 1, 65535)
-    return Node(nproc, count, index, os.environ["PET_MASTER_ADDR"], port)
+    time: float = 0  # A death keeps this 0, so that it sorts before the errors that it causes.
 
 
 def listen(node: Node, port: int) -> socket.socket:
-    """A server socket that only this machine can reach, unless other machines take part."""
-    if node.address in _LOOPBACK:
+    """Opens a server socket that only this machine can reach, unless other machines take part."""
+    if node.address in ("127.0.0.1", "localhost"):
         return socket.create_server(("127.0.0.1", port), backlog=4096)
     both = socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both else socket.AF_INET
     return socket.create_server(("", port), family=family, dualstack_ipv6=both, backlog=4096)
 
 
-class Link:
-    """JSON messages over a socket."""
+def _with_timeout(call: Callable[..., Any], *args: Any) -> Any:
+    """Limits a call to the store, which ignores its own timeout if its host has lost power."""
+    result: Future[Any] = Future()
 
-    def __init__(self, connection: socket.socket) -> None:
-        self.socket = connection
-        self.open = True
-        self._buffer = b""
-        connection.settimeout(10)
-        if connection.family != socket.AF_UNIX:
-            # A machine that loses power closes nothing; the kernel then gives up within a minute.
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            for name, value in (("TCP_KEEPIDLE", 15), ("TCP_KEEPINTVL", 5), ("TCP_KEEPCNT", 9)):
-                if hasattr(socket, name):
-                    connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-
-    def send(self, **message: Any) -> None:
-        with contextlib.suppress(OSError):  # `receive` reports a broken connection
-            self.socket.sendall(json.dumps(message).encode() + b"\n")
-
-    def receive(self) -> dict[str, Any] | None:
-        """The next message if it has arrived. Clears `open` at the end, or on foreign bytes."""
+    def run() -> None:
         try:
-            while self.open and b"\n" not in self._buffer and _readable(self.socket):
-                chunk = self.socket.recv(1 << 16)
-                self._buffer += chunk
-                self.open = bool(chunk) and len(self._buffer) < MAX_MESSAGE_BYTES
-            if b"\n" not in self._buffer:
-                return None
-            line, _, self._buffer = self._buffer.partition(b"\n")
-            return dict(json.loads(line))
-        except (OSError, ValueError, TypeError):
-            self.open = False
-            return None
+            result.set_result(call(*args))
+        except Exception as error:
+            result.set_exception(error)
 
-
-def _readable(connection: socket.socket) -> bool:
-    poller = select.poll()  # select.select stops at 1,024 descriptors
-    poller.register(connection, select.POLLIN)
-    return bool(poller.poll(0))
-
-
-def _nodes(indices: Iterable[int]) -> str:
-    names = [str(index) for index in indices]
-    return f"node{'s' * (len(names) > 1)} {', '.join(names)}"
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    thread.join(HEARTBEAT_TIMEOUT_S)
+    return result.result(timeout=0)
 
 
 class Rendezvous:
-    """One launcher's connections: to every other node on node 0, else to node 0."""
+    """One launcher's part in a job. A job of one node needs no store, and does not load torch."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, listener: socket.socket | None) -> None:
         self.node = node
-        self._links: dict[int, Link] = {}
-        self._callers: list[Link] = []  # connected, but not yet introduced
-        self._missing: list[int] = []
-        self._ending = False
-        self._server = None
-        if node.count > 1 and node.index == 0:
-            try:
-                self._server = listen(node, node.port)
-            except OSError as error:
-                raise JobError(f"PET_MASTER_PORT: cannot listen on {node.port}: {error}") from None
+        self._listener = listener
+        self._shape = f"{node.count} nodes of {node.nproc} ranks"
+        self._keys = [f"heartbeat/{index}" for index in range(node.count)]
+        self._store: Store | None = None
+        self._seen_at: dict[bytes, float] = {}
+        self._failed_at = math.inf
 
-    def meet(self, store_port: int, timeout_s: float, cancelled: Callable[[], bool]) -> int | None:
-        """Waits for all nodes. Returns node 0's `store_port`, or None once `cancelled`."""
-        self._ending = False
+    def _serve(self) -> "Store | None":
+        """Starts an empty store, if this is node 0."""
+        from torch.distributed import TCPStore
+
+        if not self._listener:
+            return None
+        fd = os.dup(self._listener.fileno())  # The store closes the descriptor that it is given.
+        store = TCPStore("127.0.0.1", self.node.port, is_master=True, master_listen_fd=fd)
+        for key in (*self._keys, "port", "outcome"):
+            store.set(key, "")
+        store.set("shape", self._shape)  # The other nodes wait for this key first.
+        return store
+
+    def _connect(self) -> "Store":
+        """Resolves node 0's name at each try, because its replacement may have a new address."""
+        from torch.distributed import TCPStore
+
+        node = self.node
+        # This fails at once while nothing listens, whereas the store would retry for seconds.
+        socket.create_connection((node.address, node.port), timeout=3).close()
+        store = TCPStore(node.address, node.port, timeout=timedelta(seconds=3))
+        if (shape := store.get("shape").decode()) != self._shape:
+            raise UsageError(
+                f"node {node.index} was started for {self._shape}, but node 0 runs {shape}"
+            )
+        store.set_timeout(timedelta(seconds=HEARTBEAT_TIMEOUT_S))
+        return store
+
+    def _send_heartbeat(self, store: "Store", failure: Outcome | None = None) -> None:
+        store.set(self._keys[self.node.index], json.dumps([time.time(), failure]))
+
+    def _absent_nodes(self, store: "Store") -> list[int]:
+        """Reads all heartbeats, and lists the nodes that have not come, have left or are silent."""
+        beats, now = _with_timeout(store.multi_get, self._keys), time.monotonic()
+        self._seen_at = {beat: self._seen_at.get(beat, now) for beat in beats if beat}
+        fresh = {beat for beat, seen in self._seen_at.items() if now - seen < HEARTBEAT_TIMEOUT_S}
+        return [index for index, beat in enumerate(beats) if beat not in fresh]
+
+    def join(self, rank_port: int, timeout_s: float, cancelled: Callable[[], bool]) -> int | None:
+        """Waits for all nodes. Returns node 0's `rank_port`, or None once `cancelled`."""
+        node, self._failed_at = self.node, math.inf
+        if node.count == 1:
+            return rank_port
+        self._store = self._serve()
         start = reminded = time.monotonic()
         while not cancelled():
-            port = self._ask() if self.node.index else self._gather(store_port)
-            if port is not None:
-                return port
-            whom = f"node 0 at {self.node.address}:{self.node.port}"
-            whom = _nodes(self._missing) if self._missing else whom
+            missing = f"node 0 at {node.address}:{node.port}"
+            try:
+                self._store = self._store or _with_timeout(self._connect)
+                self._send_heartbeat(self._store)
+                if absent := self._absent_nodes(self._store):
+                    missing = f"node{'s' * (len(absent) > 1)} {', '.join(map(str, absent))}"
+                elif node.index == 0:
+                    self._store.set("port", str(rank_port))
+                if port := _with_timeout(self._store.get, "port"):
+                    if _with_timeout(self._store.add, f"started/{node.index}", 1) == 1:
+                        return int(port)
+                    # That attempt began without this launcher, which joins the next one.
+                    self.leave(Outcome(EXIT_FAILED, f"node {node.index} was replaced"))
+            except _STORE_ERRORS:
+                self._store = self._serve()
             now = time.monotonic()
             if now - start > timeout_s:
-                raise JobError(f"node {self.node.index} waited {timeout_s:g} s for {whom}")
+                raise JobError(f"node {node.index} waited {timeout_s:g} s for {missing}")
             if now - reminded > REMINDER_S:
-                print(f"waiting for {whom}", file=sys.stderr, flush=True)
+                print(f"waiting for {missing}", file=sys.stderr, flush=True)
                 reminded = now
-            time.sleep(POLL_S if self._links or self._server else 0.5)
+            time.sleep(0.25)
         return None
 
-    def _arrivals(self) -> Iterable[tuple[int, Link]]:
-        """Nodes that have just introduced themselves and belong to a job of this shape."""
-        while self._server and _readable(self._server):
-            self._callers.append(Link(self._server.accept()[0]))
-        for link in list(self._callers):
-            hello = link.receive() or {}
-            if not hello and link.open:
-                continue
-            self._callers.remove(link)
-            shape = [self.node.count, self.node.nproc]
-            if hello.get("shape") == shape and hello.get("node") in range(1, self.node.count):
-                yield hello["node"], link
-            else:
-                link.send(refused=f"node 0 runs {shape[0]} nodes of {shape[1]} ranks")
-                link.socket.close()
-
-    def _gather(self, store_port: int) -> int | None:
-        arrivals = dict(self._arrivals())
-        for index, link in list(self._links.items()):
-            link.receive()
-            if not link.open or index in arrivals:
-                self._links.pop(index).socket.close()
-        self._links |= arrivals
-        missing = [index for index in range(1, self.node.count) if index not in self._links]
-        if not missing:
-            self._tell(store_port=store_port)
-            return store_port
-        if arrivals or missing != self._missing:
-            self._missing = missing
-            self._tell(missing=missing)
+    def _first_failure(self, store: "Store") -> Outcome | None:
+        """Decides, on node 0, whether the attempt has failed and why."""
+        if absent := self._absent_nodes(store):
+            return Outcome(EXIT_FAILED, f"node {absent[0]} is gone")
+        if failures := [Outcome(*f) for _, f in map(json.loads, self._seen_at) if f]:
+            # An error may only be the effect of another node's failure or loss, so every node
+            # has to be heard from again before the first one is named.
+            self._failed_at = min(self._failed_at, time.monotonic())
+            if min(self._seen_at.values()) > self._failed_at:
+                return min(failures, key=lambda failure: failure.time)
         return None
 
-    def _ask(self) -> int | None:
-        node = self.node
-        if not self._links:
-            try:  # the name is resolved at each try: a new node 0 has a new address
-                link = Link(socket.create_connection((node.address, node.port), timeout=3))
-            except OSError:
+    def poll(self, failure: Outcome | None) -> Outcome | None:
+        """Reports this node's `failure`, and returns the job's first one once that is known."""
+        if not self._store:
+            return failure
+        try:
+            self._send_heartbeat(self._store, failure)
+            if self.node.index == 0 and (first := self._first_failure(self._store)):
+                self._store.compare_set("outcome", "", json.dumps(first))
+            if not (ended := _with_timeout(self._store.get, "outcome")):
                 return None
-            link.send(node=node.index, shape=[node.count, node.nproc])
-            self._links[0], self._missing = link, []
-        while message := self._links[0].receive():
-            if "refused" in message:
-                raise UsageError(
-                    f"node {node.index} was started for {node.count} nodes of {node.nproc} "
-                    f"ranks, but {message['refused']}"
-                )
-            if "store_port" in message:
-                return int(message["store_port"])
-            self._missing = message.get("missing", [])
-        if not self._links[0].open:
-            self._links.pop(0).socket.close()
-        return None
+        except _STORE_ERRORS:
+            self._store = None
+            return Outcome(EXIT_FAILED, "node 0 is gone")
+        outcome = Outcome(*json.loads(ended))
+        self.leave(outcome)
+        # After an orderly end elsewhere, this node's ranks are about to exit too.
+        if outcome.orderly or outcome == failure:
+            return failure
+        return Outcome(EXIT_USAGE if outcome.code == EXIT_USAGE else EXIT_FAILED, outcome.message)
 
-    def _tell(self, **message: Any) -> None:
-        for link in self._links.values():
-            link.send(**message)
-
-    def trouble(self) -> Outcome | None:
-        """What went wrong on another node during this attempt, if anything did."""
-        if self._ending:
-            return None
-        for index, link in self._links.items():
-            if message := link.receive():
-                # After an orderly end this node's ranks are about to exit too.
-                self._ending = bool(message["orderly"])
-                code = EXIT_USAGE if message["code"] == EXIT_USAGE else EXIT_FAILED
-                return None if self._ending else Outcome(code, message["message"])
-            if not link.open:
-                return Outcome(EXIT_FAILED, f"node {index} is gone")
-        for index, link in self._arrivals():
-            link.socket.close()  # it calls again, and finds the next attempt
-            return Outcome(EXIT_FAILED, f"node {index} was replaced")
-        return None
-
-    def part(self, outcome: Outcome) -> None:
-        """Tells the other nodes how the attempt ended here."""
-        self._tell(**dataclasses.asdict(outcome))
-        while self._links:
-            self._links.popitem()[1].socket.close()
-        self._missing = []
-
-    def close(self) -> None:
-        for link in (*self._links.values(), *self._callers):
-            link.socket.close()
-        if self._server:
-            self._server.close()
+    def leave(self, outcome: Outcome | None) -> None:
+        """Leaves the attempt, and ends it with `outcome` unless it has ended already."""
+        store, self._store = self._store, None
+        if not store:
+            return
+        with contextlib.suppress(*_STORE_ERRORS):
+            if outcome:
+                _with_timeout(store.compare_set, "outcome", "", json.dumps(outcome))
+            store.set(self._keys[self.node.index], "")
+            # Node 0 keeps the store up until every node has read the outcome.
+            while outcome and self._listener and len(self._absent_nodes(store)) < self.node.count:
+                time.sleep(POLL_S)

@@ -1,5 +1,6 @@
 """A launcher, and ranks without torch that do what files in the working folder tell them."""
 
+import logging
 import os
 import signal
 import subprocess
@@ -8,6 +9,8 @@ import time
 from pathlib import Path
 
 from yafsdp.errors import JobError, UsageError
+from yafsdp.launch.process import rendezvous
+from yafsdp.launch.process.console import show_warnings
 from yafsdp.launch.process.launcher import launch
 from yafsdp.launch.process.ranks import supervise, under_launcher
 
@@ -20,6 +23,7 @@ def act():
     rank = os.environ["RANK"]
     signal.signal(signal.SIGTERM, lambda *_: say(f"rank {rank} is saving"))
     subprocess.Popen(["sleep", "600"])  # as a compiler's workers would
+    os.write(2, b"a line on stderr\n")
     say(f"{os.environ['OMP_NUM_THREADS']} threads")
     say(f"rank {rank} of {os.environ['WORLD_SIZE']} is up, pid {os.getpid()}")
     while True:
@@ -33,12 +37,19 @@ def act():
         time.sleep(0.02)
 
 
+def progress():
+    logging.getLogger("yafsdp").warning("the launcher has something to say")
+    return 0
+
+
 if __name__ == "__main__":
     if under_launcher():
         supervise(act)
     nproc, timeout_s = int(sys.argv[1]), float(sys.argv[2])
+    rendezvous.HEARTBEAT_TIMEOUT_S, rendezvous.REMINDER_S = float(sys.argv[3]), 1
+    show_warnings()
     try:
-        code = launch("scripted_rank", [], nproc=nproc, join_timeout_s=timeout_s, progress=int)
+        code = launch("scripted_rank", [], nproc=nproc, join_timeout_s=timeout_s, progress=progress)
     except (JobError, UsageError) as error:
         sys.exit(f"{type(error).__name__}: {error}")
     sys.exit(code)

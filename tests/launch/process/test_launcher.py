@@ -8,12 +8,16 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.launch.processes import Command, free_port, is_gone, wait_for
 from yafsdp.errors import UsageError
 from yafsdp.launch.process import hardware
 from yafsdp.launch.process.launcher import launch, this_node
+from yafsdp.launch.process.rendezvous import Node, listen
+
+SHORT_HEARTBEAT_S = 6  # for tests that wait for a node to be given up
 
 
 @pytest.fixture
@@ -21,9 +25,9 @@ def start(tmp_path):
     port, commands = free_port(), []
     with contextlib.ExitStack() as stack:
 
-        def start(nproc=2, node=0, nodes=1, timeout_s=200):
+        def start(nproc=2, node=0, nodes=1, timeout_s=200, heartbeat_s=200):
             command = Command(
-                [sys.executable, "-m", "scripted_rank", nproc, timeout_s],
+                [sys.executable, "-m", "scripted_rank", nproc, timeout_s, heartbeat_s],
                 tmp_path / f"{len(commands)}.log",
                 PYTHONPATH=Path(__file__).parent,
                 PET_NNODES=nodes,
@@ -120,7 +124,7 @@ def test_ctrl_c_again_gives_up_the_save(start):
 
 @pytest.mark.parametrize("lost", [0, 2])
 def test_survivors_rejoin_a_replaced_node(start, tmp_path, lost):
-    nodes = [start(1, index, 3) for index in range(3)]
+    nodes = [start(1, index, 3, heartbeat_s=SHORT_HEARTBEAT_S) for index in range(3)]
     for index, node in enumerate(nodes):
         node.until(f"rank {index} of 3 is up")
     nodes[lost].process.kill()
@@ -145,6 +149,60 @@ def test_a_replacement_ends_an_attempt_whose_node_is_frozen(start, tmp_path):
     (tmp_path / "order-a-0").touch()
     first.expect(0)
     replacement.expect(0)
+
+
+@pytest.mark.slow
+def test_a_silent_node_0_is_given_up_with_no_noise_from_torch(start, tmp_path):
+    frozen, survivor = start(1, 0, 2), start(1, 1, 2, heartbeat_s=SHORT_HEARTBEAT_S)
+    survivor.until("is up")
+    frozen.process.send_signal(signal.SIGSTOP)
+    survivor.until("error: node 0 is gone")
+    frozen.process.kill()
+    frozen.process.wait()
+    replacement = start(1, 0, 2)
+    survivor.until("is up", 2)
+    (tmp_path / "order-a-0").touch()
+    for output in (replacement.expect(0), survivor.expect(0)):
+        assert "c10d" not in output
+        assert "a line on stderr" in output and "warning: the launcher has" in output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cause", ["node 1 is gone", "rank 1 was killed"])
+def test_every_node_names_a_loss_and_not_the_error_that_it_caused(start, tmp_path, cause):
+    first, second = start(1, 0, 2, heartbeat_s=SHORT_HEARTBEAT_S), start(1, 1, 2)
+    first.until("is up")
+    second.until("is up")
+    second.process.send_signal(signal.SIGSTOP)  # so that the effect is reported first
+    rank = psutil.Process(pid_of(second, 1))
+    rank.kill()
+    wait_for(lambda: is_gone(rank), "rank 1 to go")
+    (tmp_path / "order-0-bug").touch()
+    if cause == "rank 1 was killed":
+        second.process.send_signal(signal.SIGCONT)
+        second.until(cause)
+    first.until("rejoining")
+    assert first.output.partition("error: ")[2].startswith(cause)
+
+
+def test_one_node_listens_on_loopback_only():
+    with listen(Node(nproc=2), 0) as server:
+        assert server.getsockname()[0] == "127.0.0.1"
+
+
+@pytest.mark.slow
+def test_waiting_nodes_are_reminded_of_the_missing_one_and_can_be_stopped(start):
+    nodes = [start(1, index, 3) for index in range(2)]
+    for node in nodes:
+        node.until("waiting for node 2\n")
+    nodes[1].process.terminate()
+    assert "error" not in nodes[1].expect(75)
+    nodes[0].until("waiting for nodes 1, 2\n", nodes[0].output.count("nodes 1, 2\n") + 1)
+
+
+def test_a_port_in_use_is_named(start):
+    with socket.create_server(("127.0.0.1", start.port)):
+        assert "PET_MASTER_PORT: cannot listen" in start(1, 0, 2).expect(1)
 
 
 def test_only_the_signalled_node_exits(start, tmp_path):
