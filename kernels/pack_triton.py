@@ -10,7 +10,6 @@ import triton.language as tl
 from torch import Tensor
 
 from .launcher import ceil_div, launch
-from .pack import Segment
 
 BLOCK = 4096
 _KINDS = {None: 0, torch.float32: 1, torch.bfloat16: 2, torch.float16: 3}
@@ -55,7 +54,9 @@ def pack_kernel(out, table, segments, scale, BLOCK: tl.constexpr):
         tl.store(out + offset + index, tl.zeros([BLOCK], tl.float32), index < numel)
 
 
-def pack_gradients(out: Tensor, segments: Sequence[Segment], scale: float) -> None:
+def pack_gradients(
+    out: Tensor, segments: Sequence[tuple[int, int, Tensor | None]], scale: float
+) -> None:
     # The table holds bare addresses. `sources` keeps contiguous copies alive until the launch;
     # after it, the allocator hands their memory only to later work on the same stream.
     sources = [None if grad is None else grad.to(out.device).contiguous() for *_, grad in segments]

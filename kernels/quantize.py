@@ -17,7 +17,7 @@ def quantize_blocks(codes: Tensor, scales: Tensor, source: Tensor) -> None:
     if use_triton(source, scales):
         from . import quantize_triton
 
-        quantize_triton.quantize_blocks(codes, scales, source)
+        quantize_triton.quantize_blocks(codes, scales, source, QUANT_BLOCK)
     else:
         quantize_blocks_reference(codes, scales, source)
 
@@ -39,7 +39,7 @@ def dequantize_blocks(out: Tensor, codes: Tensor, scales: Tensor) -> None:
     if use_triton(out, scales):
         from . import quantize_triton
 
-        quantize_triton.dequantize_blocks(out, codes, scales)
+        quantize_triton.dequantize_blocks(out, codes, scales, QUANT_BLOCK)
     else:
         dequantize_blocks_reference(out, codes, scales)
 

@@ -7,7 +7,6 @@ import triton.language as tl
 from torch import Tensor
 
 from .launcher import ceil_div, launch
-from .quantize import QUANT_BLOCK
 
 # The number of quantization blocks that one program handles.
 TILE = 32
@@ -49,14 +48,14 @@ def dequantize_kernel(
     tl.store(out + row * out_stride + index, steps * scale[:, None], inside[:, None])
 
 
-def quantize_blocks(codes: Tensor, scales: Tensor, source: Tensor) -> None:
+def quantize_blocks(codes: Tensor, scales: Tensor, source: Tensor, block: int) -> None:
     count = scales.numel()
     grid = (ceil_div(count, TILE),)
-    launch(quantize_kernel, grid, codes, scales, source, count, TILE, QUANT_BLOCK)
+    launch(quantize_kernel, grid, codes, scales, source, count, TILE, block)
 
 
-def dequantize_blocks(out: Tensor, codes: Tensor, scales: Tensor) -> None:
+def dequantize_blocks(out: Tensor, codes: Tensor, scales: Tensor, block: int) -> None:
     rows, count = scales.shape
     strides = (out.stride(0), codes.stride(0), scales.stride(0))
     grid = (ceil_div(count, TILE), rows)
-    launch(dequantize_kernel, grid, out, codes, scales, count, *strides, TILE, QUANT_BLOCK)
+    launch(dequantize_kernel, grid, out, codes, scales, count, *strides, TILE, block)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import torch.distributed as dist
 
+from yafsdp.engine.agreement import RankAgreement
 from yafsdp.engine.flat import FlatParamGroup
 from yafsdp.engine.gather import AllGatherer
 from yafsdp.engine.gather_schedule import GatherSchedule, UnitShape, plan_slots
