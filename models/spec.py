@@ -2,11 +2,11 @@
 
 import copy
 import functools
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from yafsdp.json_files import read_json_object
 from yafsdp.models.errors import ModelError
 from yafsdp.models.llama.config import LlamaConfig, llama_config
 
@@ -62,8 +62,8 @@ class ModelSpec:
             # Repositories often hold the weights again in other formats and precisions.
             folder = _download(self.source, ["*config.json", _INDEX, "model.safetensors"])
             if (folder / _INDEX).is_file():
-                shards = _read_json(folder / _INDEX, 2**28).get("weight_map", {}).values()
-                folder = _download(self.source, sorted(set(shards)))
+                shards = read_json_object(folder / _INDEX, ModelError).get("weight_map", {})
+                folder = _download(self.source, sorted(set(shards.values())))
         if not any(folder.glob("*.safetensors")):
             raise ModelError(
                 f"{self.source} holds no .safetensors file. Pickled weights (.bin, .pt) are never "
@@ -106,23 +106,11 @@ def from_pretrained(path_or_hub_id: str | Path, **overrides: Any) -> ModelSpec:
         if (folder / "adapter_config.json").is_file():
             raise ModelError(f"{source} holds only an adapter; merge it into its base model first")
         raise ModelError(f"{source} holds no config.json, so it is not a Hugging Face model")
-    config = _read_json(path, _MAX_CONFIG_BYTES)
+    config = read_json_object(path, ModelError, _MAX_CONFIG_BYTES)
     try:
         return from_hf_config({**config, **overrides}, source)
     except ModelError as error:
         raise ModelError(f"{path}: {error}") from None
-
-
-def _read_json(path: Path, max_bytes: int) -> dict[str, Any]:
-    try:
-        if path.stat().st_size > max_bytes:
-            raise ValueError(f"it is larger than {max_bytes // 2**20} MiB")
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise ModelError(f"{path} cannot be read as JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise ModelError(f"{path} must hold one JSON object")
-    return content
 
 
 def _download(hub_id: str, patterns: list[str]) -> Path:

@@ -23,6 +23,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard, ones
 
 import yafsdp
 from yafsdp import models
@@ -102,6 +103,13 @@ def timed(work: Callable[[], object], device: torch.device) -> float:
     return worst(time.perf_counter() - start)
 
 
+def as_dtensor(tensor: torch.Tensor) -> torch.Tensor:
+    """A stand-in of this shape, sharded as FSDP2 would, which is what `dcp.async_save` expects."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    return ones(tensor.shape, device_mesh=tensor.device_mesh, placements=[Shard(0)])
+
+
 def time_saves(
     model: models.CausalLM, run: Path, device: torch.device, options: argparse.Namespace
 ) -> dict[str, Any]:
@@ -111,6 +119,16 @@ def time_saves(
     tokens = torch.arange(options.tokens, device=device)
     bounds = torch.tensor([0, options.tokens], dtype=torch.int32, device=device)
     saver = Checkpointer(run / "checkpoints", keep=1)
+    group = dist.new_group(backend="gloo")  # DCP's thread must not use the group that trains.
+    dtensors = {name: as_dtensor(tensor) for name, tensor in state.items()}
+    pending: list[Any] = []
+
+    def start_async_save() -> None:
+        pending.append(dcp.async_save(dtensors, checkpoint_id=run / "stock", process_group=group))
+
+    def remove_stock() -> None:
+        if dist.get_rank() == 0:
+            shutil.rmtree(run / "stock")
 
     def train() -> None:
         for _ in range(options.steps):
@@ -125,8 +143,11 @@ def time_saves(
         times["background_lost_s"] = times["background_s"] + beside - times["train_s"]
         times["blocking_s"] = timed(lambda: saver.save(step + 1, state, {}, blocking=True), device)
         times["stock_dcp_s"] = timed(lambda: dcp.save(state, checkpoint_id=run / "stock"), device)
-        if dist.get_rank() == 0:
-            shutil.rmtree(run / "stock")
+        remove_stock()
+        times["stock_async_s"] = timed(start_async_save, device)
+        beside = timed(train, device) + timed(lambda: pending.pop().result(), device)
+        times["stock_async_lost_s"] = times["stock_async_s"] + beside - times["train_s"]
+        remove_stock()
         return times
 
     first, *rounds = (one_round(2 * number) for number in range(options.rounds + 1))
@@ -137,7 +158,8 @@ def time_saves(
 
 def measure_on_ranks(options: argparse.Namespace, device: torch.device) -> None:
     spec, source, run = model_spec(options), options.folder / "source", options.folder / "run"
-    sharded_model(models.preset("tiny"), device).init_weights(0)  # torch's lazy imports
+    # A first model triggers torch's lazy imports, which must not count as the import's memory.
+    sharded_model(models.preset("tiny"), device).init_weights(0)
     with peak_growth() as peak:
         model = sharded_model(spec, device)
         import_weights(model.hf_parameters(), source)
@@ -176,7 +198,8 @@ def report(results: dict[str, Any]) -> None:
     print(results["machine"])
     for key in ("model", "shard", "unit", "import_peak", "export_peak"):
         print(f"{key.replace('_', ' '):<18}{results[f'{key}_bytes'] / 1e6:8.0f} MB")
-    for key in ("blocking", "stock_dcp", "background", "first_background", "background_lost"):
+    ours = ("background", "first_background", "background_lost")
+    for key in ("blocking", "stock_dcp", *ours, "stock_async", "stock_async_lost"):
         seconds = results[f"{key}_s"]
         share = seconds / results["blocking_s"]
         print(f"{key.replace('_', ' '):<18}{seconds:8.3f} s {share:6.0%} of blocking")

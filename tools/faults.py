@@ -59,7 +59,7 @@ def write_recipe(folder: Path, steps: int) -> Path:
         "data": {"path": str(folder / "sums.jsonl"), "seq_len": 32},
         "train": {"steps": steps, "global_batch_size": 6, "micro_batch_size": 3, "log_every": 1},
         "optim": {"lr": 1e-3, "warmup_steps": 5},
-        "checkpoint": {"every": 3, "keep": 1},  # no older checkpoint to hide a broken one
+        "checkpoint": {"every": 3, "keep": 1},  # An older checkpoint could hide a broken one.
         "tracking": {"enabled": False},
     }
     (folder / "recipe.yaml").write_text(json.dumps(recipe))
@@ -72,8 +72,8 @@ def logged_rows(run: Path) -> Rows:
     return [json.loads(line) for line in whole_lines]
 
 
-def scraps(run: Path) -> set[tuple[str, int]]:
-    """The hidden folders of a save or a deletion that is under way, or was cut."""
+def leftovers(run: Path) -> set[tuple[str, int]]:
+    """The hidden folders of a save or a deletion that is under way or was interrupted."""
     found = set()
     for path in run.glob("checkpoints/.*-step-*"):
         with contextlib.suppress(FileNotFoundError):
@@ -108,7 +108,7 @@ def largest_difference(rows: Rows, unbroken: Rows, tolerance: float) -> float:
 
 
 class Job:
-    """One life of a run: `yafsdp train` and the ranks that it starts."""
+    """One start of a run: `yafsdp train` and its ranks."""
 
     def __init__(self, arguments: Sequence[str], run: Path, ranks: int) -> None:
         self.run, self.ranks, self.started = run, ranks, time.monotonic()
@@ -122,7 +122,7 @@ class Job:
             )
 
     def until(self, condition: Callable[[], object], poll_s: float = 0.02) -> bool:
-        """Waits for `condition`. False if the run finished first."""
+        """Waits for `condition`. Returns False if the run finished first."""
         while not condition():
             code = self.launcher.poll()
             if code == 0:
@@ -134,7 +134,7 @@ class Job:
         return True
 
     def kill(self, victim: str, draw: random.Random) -> bool:
-        """Kills some of the job; the rest must end by itself. False if the run had finished."""
+        """Kills the victim and waits for the rest to end. Returns False if the run had finished."""
         ranks = self.launcher.children()
         victims = {"job": [*ranks, self.launcher], "launcher": [self.launcher]}
         _kill(victims.get(victim) or draw.sample(ranks, min(1, len(ranks))) or [self.launcher])
@@ -165,7 +165,7 @@ def _is_alive(process: psutil.Process) -> bool:
 
 
 class Campaign:
-    """The unbroken run, and the trials that are held against it."""
+    """Runs the job once unbroken, and then compares each trial with that run."""
 
     def __init__(self, arguments: list[str], folder: Path, ranks: list[int], seed: int) -> None:
         self.arguments, self.folder, self.ranks = arguments, folder, ranks
@@ -187,11 +187,11 @@ class Campaign:
             saved = saved_step(run)
             kept = [row for row in logged_rows(run) if row["step"] <= saved]
             with contextlib.closing(Job(self.arguments, run, self.draw.choice(self.ranks))) as job:
-                trial = self._strike(job, saved) if left else None
+                trial = self._kill_once(job, saved) if left else None
                 if not trial:
                     job.until(lambda: False)
             rows = logged_rows(run)
-            if rows[: len(kept)] != kept or saved_step(run) < saved:  # rows carry their time
+            if rows[: len(kept)] != kept or saved_step(run) < saved:  # Rows hold their time.
                 raise Fault(f"the run did not keep its work up to the checkpoint of step {saved}")
             difference = largest_difference(rows, self.unbroken, self.tolerance)
             self.difference = max(self.difference, difference)
@@ -201,8 +201,8 @@ class Campaign:
         if not saved_step(run) == rows[-1]["step"] == self.unbroken[-1]["step"]:
             raise Fault(f"the run ended early, at step {rows[-1]['step']}")
 
-    def _strike(self, job: Job, saved: int) -> Trial | None:
-        draw, run, began, old_scraps = self.draw, job.run, time.time(), scraps(job.run)
+    def _kill_once(self, job: Job, saved: int) -> Trial | None:
+        draw, run, began, old_leftovers = self.draw, job.run, time.time(), leftovers(job.run)
         moment, victim = draw.choice(MOMENTS), draw.choice(VICTIMS)
         step, share = saved + draw.randint(1, 6), draw.random()
 
@@ -210,18 +210,18 @@ class Campaign:
             rows = logged_rows(run)
             return bool(rows) and rows[-1]["step"] >= step and rows[-1]["time"] > began
 
-        if moment == "start-up":  # mostly late in it, where the files are read and written
+        if moment == "start-up":  # Most kills come late, when files are read and written.
             deadline = job.started + self.start_up_s * share**0.25
             running = job.until(lambda: time.monotonic() > deadline or reached())
         else:
             running = job.until(reached)
             if moment == "save":
-                running = running and job.until(lambda: scraps(run) - old_scraps, 0.001)
+                running = running and job.until(lambda: leftovers(run) - old_leftovers, 0.001)
             time.sleep(share * self.step_s)
         if not (running and job.kill(victim, draw)):
             return None
         logged = max((row["step"] for row in logged_rows(run)), default=0)
-        cut_a_save = bool(scraps(run) - old_scraps)
+        cut_a_save = bool(leftovers(run) - old_leftovers)
         return Trial(job.ranks, moment, victim, logged, saved_step(run), cut_a_save)
 
 

@@ -2,15 +2,15 @@
 
 A training run uses the package like this:
 
-    with lock_run(run_dir):  # one process only
+    with lock_run(run_dir):  # Only one process does this.
         checkpointer = Checkpointer(run_dir / "checkpoints", keep=2)
         state = training_state(weights, optimizer, adapters=adapters, reference=reference)
         if checkpoint := checkpointer.newest():
-            checkpoint.load(state)  # frozen weights and the reference too: import nothing
+            checkpoint.load(state)  # It holds the frozen weights and the reference too.
             checkpoint.restore_random_state()
         else:
             import_weights(weights, source)
-            write_model_files(run_dir, ...)  # one process only
+            write_model_files(run_dir, ...)  # Only one process does this.
         ...
         checkpointer.save(step, state, meta)
         ...

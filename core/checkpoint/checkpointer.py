@@ -1,25 +1,26 @@
 """Saves in the background and finds the checkpoint to resume from, on all ranks together."""
 
-import contextlib
 import json
 import logging
-import os
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.tensor import DTensor
 
-from yafsdp.checkpoint import store
+from yafsdp.checkpoint import storage
+from yafsdp.checkpoint.commit import commit, prune, remove_leftovers
 from yafsdp.checkpoint.errors import SaveError
 from yafsdp.checkpoint.manifest import Manifest, first_whole, read_manifest, step_folders
+from yafsdp.checkpoint.planner import Pieces, SavePlanner, layout_of, local_piece
+from yafsdp.checkpoint.rank_group import RankGroup
 from yafsdp.checkpoint.reader import Checkpoint
-from yafsdp.checkpoint.snapshot import Snapshots, assign, fence, offer
+from yafsdp.checkpoint.snapshot import Snapshots, fence
 from yafsdp.checkpoint.state import is_frozen, random_state
-from yafsdp.checkpoint.stored import held_piece, held_rows, is_sharded, row_count
-from yafsdp.checkpoint.team import Team
-from yafsdp.checkpoint.writer import Part, Piece, write_part
+from yafsdp.checkpoint.writer import CheckpointWriter
 
 logger = logging.getLogger(__name__)
 
@@ -38,11 +39,13 @@ class Checkpointer:
             raise ValueError(f"keep must not be negative, not {keep}")
         self.folder = Path(folder)
         self._keep = keep
-        self._team = Team(timeout_s)
+        self._ranks = RankGroup(timeout_s)
         self._snapshots = Snapshots()
-        self._layout: list[tuple[str, torch.Size, bool]] | None = None
-        self._mine: set[str] = set()  # the sharded tensors whose rows this rank writes
-        self._frozen_parts: list[tuple[Path, Part]] = []  # of the last two saves
+        self._layout: list[tuple[Any, ...]] | None = None
+        self._plan = dcp.SavePlan([])  # It lists the pieces that this rank writes.
+        self._metadata = dcp.Metadata({})  # It lists the pieces of all ranks, on rank 0 only.
+        self._frozen: set[str] = set()
+        self._frozen_files: list[tuple[Path, list[Any]]] = []  # The last two saves wrote them.
         self._damaged: list[Path] = []
         self._stored_step: int | None = None
         self._thread: threading.Thread | None = None
@@ -55,16 +58,16 @@ class Checkpointer:
         is skipped. Raises CheckpointError if all are damaged, or on a newer format version.
         """
         self.wait()
-        team = self._team
-        paths = team.lead(lambda: step_folders(self.folder))
+        ranks = self._ranks
+        paths = ranks.run_on_rank_0(lambda: step_folders(self.folder))
 
         def verified(path: Path) -> Manifest:
-            manifest = team.lead(lambda: read_manifest(path))
-            mine = [name for name in manifest.files if _writer_of(name) % team.size == team.rank]
-            team.agree(lambda: manifest.verify(mine), lambda _: None)
+            manifest = ranks.run_on_rank_0(lambda: read_manifest(path))
+            mine = [name for name in manifest.files if _writer_of(name) % ranks.size == ranks.rank]
+            ranks.run(lambda: manifest.verify(mine), lambda _: None)
             return manifest
 
-        manifest = first_whole(paths.values(), verified, warn=team.rank == 0)
+        manifest = first_whole(paths.values(), verified, warn=ranks.rank == 0)
         if manifest is None:
             return None
         self._damaged = [path for step, path in paths.items() if step > manifest.step]
@@ -91,13 +94,19 @@ class Checkpointer:
         if step == self._stored_step:
             return
         meta_bytes = json.dumps(meta, indent=2).encode() + b"\n"
-        live, frozen = self._pieces(tensors)
-        if not blocking:
-            live = self._snapshots.take(live)
-        # A daemon, so that a rank whose peer has died can still exit.
+        if (layout := layout_of(tensors)) != self._layout:
+            self._make_plan(tensors)
+            self._layout = layout
+        state = {**tensors, **random_state(self._ranks.rank)}
+        pieces: Pieces = {}
+        for item in self._plan.items:
+            piece = local_piece(state[item.index.fqn], item)
+            stays = blocking or item.index.fqn in self._frozen
+            pieces[item.index] = piece if stays else self._snapshots.take(item.index, piece)
+        # The thread is a daemon, so that a rank whose peer has died can still exit.
         self._thread = threading.Thread(
             target=self._write,
-            args=(step, live, frozen, meta_bytes, fence()),
+            args=(step, pieces, meta_bytes, fence()),
             name="yafsdp-checkpoint",
             daemon=True,
         )
@@ -119,91 +128,74 @@ class Checkpointer:
             self.wait()
         finally:
             self._snapshots = Snapshots()
-            self._team.close()
+            self._ranks.close()
 
-    def _pieces(self, tensors: Mapping[str, torch.Tensor]) -> tuple[list[Piece], list[Piece]]:
-        """What this rank writes: the pieces that training changes, and the frozen ones."""
-        rank = self._team.rank
-        layout = [(name, tensor.shape, is_frozen(tensor)) for name, tensor in tensors.items()]
-        if layout != self._layout:
-            self._mine = self._team.agree(lambda: offer(tensors), assign)[rank]
-            self._layout, self._frozen_parts = layout, []
-        # Rank 0 writes what no rank holds rows of: plain tensors and empty ones.
-        mine = {
-            name: tensor
-            for name, tensor in tensors.items()
-            if (name in self._mine if is_sharded(tensor) and row_count(tensor.shape) else rank == 0)
-        }
-        live: list[Piece] = []
-        frozen: list[Piece] = []
-        for name, tensor in (mine | random_state(rank)).items():
-            piece = Piece(name, tuple(tensor.shape), held_rows(tensor), held_piece(tensor))
-            (frozen if is_frozen(tensor) else live).append(piece)
-        return live, frozen
+    def _make_plan(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Gives each piece to one of the ranks that hold it. Rank 0 writes the plain tensors."""
+        rank, planner = self._ranks.rank, SavePlanner()
+        offered = {n: t for n, t in tensors.items() if rank == 0 or isinstance(t, DTensor)}
+        offered |= random_state(rank)
+
+        def assign(offers: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
+            plans, self._metadata = planner.create_global_plan(offers)
+            return plans
+
+        self._plan = self._ranks.run(lambda: planner.plan_for(offered), assign, scatter=True)
+        self._frozen = {name for name, tensor in tensors.items() if is_frozen(tensor)}
+        self._snapshots, self._frozen_files = Snapshots(), []
 
     def _write(
-        self,
-        step: int,
-        live: list[Piece],
-        frozen: list[Piece],
-        meta: bytes,
-        wait_for_copies: Callable[[], None],
+        self, step: int, pieces: Pieces, meta: bytes, wait_for_copies: Callable[[], None]
     ) -> None:
-        team, draft = self._team, store.draft_of(self.folder, step)
-        parts: list[Part] = []
+        ranks, folder = self._ranks, self.folder
+        draft, final = folder / f".partial-step-{step}", folder / f"step-{step}"
+        # Frozen weights link to the checkpoint before last. Neighbouring checkpoints thus share
+        # no bytes, and one damaged file cannot spoil both.
+        back = 1 if self._keep == 1 else 2
+        earlier = self._frozen_files[-back] if len(self._frozen_files) >= back else None
+        results: list[Any] = []
 
-        def write_parts() -> list[Part]:
-            wait_for_copies()  # else the files could hold the snapshot before this one
+        def begin() -> None:
+            remove_leftovers(folder)
+            storage.make_folder(draft)
+
+        def write() -> list[Any]:
+            wait_for_copies()  # Otherwise the files could get the snapshot before this one.
             try:
-                parts.append(write_part(draft / f"__{team.rank}_0.distcp", live))
+                results.extend(writer.write_data(self._plan, SavePlanner(pieces)).value())
             except FileNotFoundError:
                 raise SaveError(
-                    f"rank {team.rank} does not see the folder {draft} that rank 0 made; "
+                    f"rank {ranks.rank} does not see the folder {draft} that rank 0 made; "
                     "output_dir must be on storage that all nodes share"
                 ) from None
-            if frozen:
-                parts.append(self._write_frozen(draft / f"__{team.rank}_1.distcp", frozen))
-            return parts
+            return results
 
-        def commit(by_rank: list[list[Part]]) -> None:
-            everyone = [part for parts in by_rank for part in parts]
-            store.commit(self.folder, step, everyone, meta, self._damaged)
+        def finish(by_rank: list[list[Any]]) -> None:
+            writer.finish(self._metadata, by_rank)
+            commit(draft, final, self._damaged)
             if self._keep:
-                store.prune(self.folder, step, self._keep)
+                prune(folder, step, self._keep)
 
         try:
-            team.lead(lambda: store.begin(self.folder, step))
-            team.agree(write_parts, commit)
+            writer = CheckpointWriter(draft, step, meta, self._frozen, earlier)
+            writer.set_up_storage_writer(ranks.rank == 0, rank=ranks.rank)
+            ranks.run_on_rank_0(begin)
+            ranks.run(write, finish)
             self._stored_step, self._damaged = step, []
-            if frozen:
-                final = self.folder / f"step-{step}"
-                self._frozen_parts = [*self._frozen_parts[-1:], (final, parts[-1])]
+            if frozen := [result for result in results if result.index.fqn in self._frozen]:
+                self._frozen_files = [*self._frozen_files[-1:], (final, frozen)]
         except Exception as error:
             self._error = SaveError(
                 f"the checkpoint of step {step} was not saved: {error}. "
                 "Earlier checkpoints are untouched; remove the cause and run the command again."
             )
             self._error.__cause__ = error
-            if team.rank == 0:
-                logger.error("%s", self._error)  # training hears of it only at the next save
-                store.clear_scraps(self.folder)
-
-    def _write_frozen(self, path: Path, pieces: list[Piece]) -> Part:
-        """Links to the copy in the checkpoint before last, if there is one.
-
-        Neighbouring checkpoints thus share no bytes, and one damaged file cannot spoil both.
-        """
-        back = 1 if self._keep == 1 else 2
-        if len(self._frozen_parts) >= back:
-            folder, part = self._frozen_parts[-back]
-            with contextlib.suppress(OSError):  # the file is gone, or links are not supported
-                if (folder / part.file).stat().st_size == part.digest.size:
-                    os.link(folder / part.file, path)
-                    return part
-        return write_part(path, pieces)
+            if ranks.rank == 0:
+                logger.error("%s", self._error)  # Training hears of it only at the next save.
+                remove_leftovers(folder)
 
 
 def _writer_of(file: str) -> int:
-    """The rank that wrote a file. It checks it too, which warms its page cache for the load."""
+    """The rank that wrote a file. It verifies that file, which warms its cache for the load."""
     number = file.removeprefix("__").partition("_")[0]
     return int(number) if number.isdecimal() else 0

@@ -1,4 +1,4 @@
-"""What can go wrong with stored weights. Loads no torch."""
+"""What can go wrong with stored weights. This module loads no torch."""
 
 from collections.abc import Sequence
 
@@ -19,11 +19,15 @@ class SaveError(JobError):
     """A save or an export could not be written. What was stored before is whole."""
 
 
-def listing(title: str, entries: Sequence[str]) -> str:
-    """A titled list for a message, cut short when long; empty without entries."""
+def format_list(title: str, entries: Sequence[str]) -> str:
+    """A titled list for a message. It is cut short when long, and empty without entries."""
     if not entries:
         return ""
     lines = [f"\n  {title} ({len(entries)}):", *entries[:_NAMES_SHOWN]]
     if len(entries) > _NAMES_SHOWN:
         lines.append(f"and {len(entries) - _NAMES_SHOWN} more")
     return "\n    ".join(lines)
+
+
+def describe(error: OSError) -> str:
+    return f"{error.filename}: {error.strerror}" if error.filename else str(error)

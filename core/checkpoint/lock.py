@@ -1,13 +1,14 @@
-"""One live job for each run folder."""
+"""Keeps a second job out of a run's folder."""
 
 import contextlib
-import fcntl
 import logging
 import os
 import socket
 import time
 from collections.abc import Iterator
 from pathlib import Path
+
+import filelock
 
 from yafsdp.checkpoint.errors import CheckpointError
 
@@ -35,25 +36,20 @@ def lock_run(run_dir: Path, wait_s: float = 3.0) -> Iterator[None]:
                 f"output_dir {run_dir} is in use by another job ({file.read(200) or 'unnamed'}). "
                 "Stop that job, or choose another output_dir."
             )
-        with contextlib.suppress(OSError):  # the name is a courtesy; a full disk shows at the save
+        with contextlib.suppress(OSError):  # A full disk will be reported by the first save.
             file.truncate(0)
             os.write(file.fileno(), f"process {os.getpid()} on {socket.gethostname()}".encode())
         yield
 
 
 def _acquire(descriptor: int, path: Path, deadline: float) -> bool:
-    while True:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return True
-        except BlockingIOError:
+    try:
+        # Unlike FileLock, this never falls back to a marker file, which could outlive a killed job.
+        while not filelock.lock_descriptor(descriptor, blocking=False):
             if time.monotonic() >= deadline:
                 return False
             time.sleep(0.05)
-        except OSError as error:  # such as Lustre mounted without `flock`
-            logger.warning(
-                "cannot lock %s (%s): a second job on this folder would go unnoticed",
-                path,
-                error.strerror,
-            )
-            return True
+    except OSError as error:  # For example, Lustre may be mounted without `flock`.
+        message = "cannot lock %s (%s): a second job on this folder would go unnoticed"
+        logger.warning(message, path, error.strerror)
+    return True

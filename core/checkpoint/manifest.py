@@ -1,4 +1,4 @@
-"""Finds checkpoints and tells whole ones from damaged ones. Loads no torch."""
+"""Finds checkpoints and tells whole ones from damaged ones. This module loads no torch."""
 
 import logging
 import re
@@ -7,16 +7,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from yafsdp.checkpoint.errors import CheckpointError, DamagedError, listing
-from yafsdp.checkpoint.files import Digest, checksum, is_plain_name, read_json, write_json
+from yafsdp.checkpoint import storage
+from yafsdp.checkpoint.errors import CheckpointError, DamagedError, format_list
+from yafsdp.checkpoint.storage import Digest, checksum, is_plain_name
+from yafsdp.json_files import read_json_object
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST, META, INDEX = "manifest.json", "meta.json", "tensors.json"
 
-# What `peek` reads in about a second.
+# `peek` can checksum this much in about a second.
 _PEEK_BYTES = 2**30
 
 
@@ -37,7 +39,7 @@ class Manifest:
 
 def _verify(path: Path, digest: Digest, contents: bool = True) -> None:
     try:
-        size = path.stat().st_size
+        size = storage.file_size(path)
         if size != digest.size:
             raise DamagedError(f"{path} has {size} bytes, not {digest.size}")
         if contents and checksum(path) != digest.xxh128:
@@ -46,17 +48,14 @@ def _verify(path: Path, digest: Digest, contents: bool = True) -> None:
         raise DamagedError(f"{path} cannot be read: {error.strerror}") from None
 
 
-def write_manifest(path: Path, step: int, files: dict[str, Digest]) -> None:
+def write_manifest(path: Path, version: int, step: int, files: dict[str, Digest]) -> None:
     listed = {name: files[name]._asdict() for name in sorted(files)}
-    write_json(path / MANIFEST, {"format_version": FORMAT_VERSION, "step": step, "files": listed})
+    storage.write_json(path / MANIFEST, {"format_version": version, "step": step, "files": listed})
 
 
 def read_manifest(path: Path) -> Manifest:
     """Reads a step folder's manifest and meta. The other files are not looked at."""
-    try:
-        stored = read_json(path / MANIFEST)
-    except CheckpointError as error:
-        raise DamagedError(str(error)) from None
+    stored = read_json_object(path / MANIFEST, DamagedError, opener=storage.open_file)
     version = stored.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise CheckpointError(
@@ -65,31 +64,32 @@ def read_manifest(path: Path) -> Manifest:
         )
     try:
         files = {name: Digest(**entry) for name, entry in stored["files"].items()}
-        sound = (
-            version == FORMAT_VERSION
+        valid = (
+            version in range(1, FORMAT_VERSION + 1)
             and {META, INDEX} <= files.keys()
             and all(is_plain_name(name) and type(d.size) is int for name, d in files.items())
         )
     except (KeyError, TypeError, AttributeError):
-        sound = False
-    if not sound:
+        valid = False
+    if not valid:
         raise DamagedError(f"{path / MANIFEST} is not a checkpoint manifest")
     step = stored.get("step")
     if type(step) is not int or path.name != f"step-{step}":
         raise DamagedError(f"{path / MANIFEST} is of step {step}, unlike its folder's name")
     _verify(path / META, files[META])
-    return Manifest(path, step, files, read_json(path / META))
+    meta = read_json_object(path / META, CheckpointError, opener=storage.open_file)
+    return Manifest(path, step, files, meta)
 
 
 def step_folders(folder: Path) -> dict[int, Path]:
     """The checkpoints in `folder`, whole or not, newest first."""
-    matches = (re.fullmatch(r"step-(0|[1-9][0-9]*)", path.name) for path in folder.glob("step-*"))
+    matches = (re.fullmatch(r"step-(0|[1-9][0-9]*)", name) for name in storage.list_folder(folder))
     steps = sorted((int(match[1]) for match in matches if match), reverse=True)
     return {step: folder / f"step-{step}" for step in steps}
 
 
 def first_whole(paths: Iterable[Path], open_one: Callable[[Path], T], *, warn: bool) -> T | None:
-    """Opens the first of `paths` that is not damaged. None only if there are no paths."""
+    """Opens the first of `paths` that is not damaged. Returns None if there are no paths."""
     faults: list[str] = []
     for path in paths:
         try:
@@ -102,14 +102,14 @@ def first_whole(paths: Iterable[Path], open_one: Callable[[Path], T], *, warn: b
         return opened
     if faults:
         raise CheckpointError(
-            f"no checkpoint is whole, and nothing was changed.{listing('damaged', faults)}\n"
+            f"no checkpoint is whole, and nothing was changed.{format_list('damaged', faults)}\n"
             "Restore these files from a copy, or choose another output_dir to start anew."
         )
     return None
 
 
 def peek(folder: Path) -> Manifest | None:
-    """The newest checkpoint in `folder` that looks whole, at once, in one process, in silence.
+    """The newest checkpoint in `folder` that looks whole. It needs one process, and logs nothing.
 
     Sizes are always checked, checksums only for a checkpoint of up to 1 GiB, so a larger one may
     still be skipped by `Checkpointer.newest`. Raises CheckpointError where `newest` surely would.

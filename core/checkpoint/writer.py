@@ -1,143 +1,167 @@
-"""Writes torch.distributed.checkpoint's files, and beside them an index that needs no pickle.
+"""A StorageWriter that has DCP write its usual files, and adds our checksums and index."""
 
-The one module of the package that touches a private torch name.
-"""
-
-import io
-import json
-import pickle
-import struct
-import zipfile
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+import contextlib
+import dataclasses
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch.distributed.checkpoint import metadata as dcp
-from torch.distributed.checkpoint.filesystem import _StorageInfo
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.filesystem import FileSystem
+from torch.distributed.checkpoint.metadata import MetadataIndex
+from torch.distributed.checkpoint.storage import WriteResult
 
-from yafsdp.checkpoint.files import Digest, create, write_bytes
-from yafsdp.checkpoint.manifest import INDEX
-from yafsdp.checkpoint.reader import covers
-
-
-class Piece(NamedTuple):
-    """The rows of one tensor that this rank writes."""
-
-    name: str
-    shape: tuple[int, ...]  # of the whole tensor
-    rows: range
-    data: torch.Tensor
+from yafsdp.checkpoint import storage
+from yafsdp.checkpoint.errors import SaveError
+from yafsdp.checkpoint.index import encode_index
+from yafsdp.checkpoint.manifest import INDEX, META, write_manifest
+from yafsdp.checkpoint.planner import SavePlanner
+from yafsdp.checkpoint.stored_tensor import Piece, StoredTensor, box_at
 
 
-class Item(NamedTuple):
-    """Where a piece went: a torch.save archive at `offset`, with its raw bytes at `payload`."""
-
-    name: str
-    shape: tuple[int, ...]
-    rows: range
-    dtype: torch.dtype
-    offset: int
-    length: int
-    payload: int
-
-
-class Part(NamedTuple):
-    """One data file."""
+class Location(NamedTuple):
+    """Where a piece was written. It is the `storage_data` of this writer's results."""
 
     file: str
-    digest: Digest
-    items: list[Item]
+    digest: storage.Digest  # This is the digest of the whole file.
+    offset: int  # The piece's raw values start at this byte, inside DCP's record.
+    record: Any  # DCP's own description of that record goes into `.metadata`.
 
 
-def write_part(path: Path, pieces: Iterable[Piece]) -> Part:
-    items = []
-    with create(path) as sink:
-        for name, shape, rows, data in pieces:
-            # torch.save writes a view's whole storage, and DCP wants the chunk's own shape.
-            if not (data.is_cpu and data.is_contiguous() and _owns_storage(data)):
-                data = data.to("cpu", copy=True, memory_format=torch.contiguous_format)
-            offset = sink.size
-            torch.save(data.view((len(rows), *shape[1:]) if shape else ()), sink)  # type: ignore[arg-type]
-            items.append(Item(name, shape, rows, data.dtype, offset, sink.size - offset, 0))
-            if sink.error:
-                break
-    with path.open("rb", buffering=0) as file:
-        items = [item._replace(payload=_payload_offset(file, item)) for item in items]
-    return Part(path.name, sink.digest, items)
+class _OneFile(FileSystem):
+    """The file system that DCP is given. Any file that it opens is the stream that we opened."""
+
+    def __init__(self, stream: storage.ChecksumStream) -> None:
+        self._stream = stream
+        self.offsets: dict[int, int] = {}  # The memory address of each write gives its offset.
+        self.error: OSError | None = None
+
+    def create_stream(self, path: Any, mode: str) -> Any:
+        return contextlib.nullcontext(self)
+
+    def write(self, data: bytes | memoryview) -> int:
+        self.offsets[np.frombuffer(data, np.uint8).ctypes.data] = self._stream.size
+        try:
+            self._stream.write(data)
+        except OSError as error:  # torch.save would turn it into a message about zip offsets.
+            self.error = self.error or error
+        return len(data)
+
+    def tell(self) -> int:
+        return self._stream.size
+
+    def exists(self, path: Any) -> bool:
+        return False
+
+    def _ignore(self, *paths: Any) -> None:
+        """The stream has its final name already, and `storage.create` syncs and closes it."""
+
+    flush = close = rename = _ignore
 
 
-def _owns_storage(tensor: torch.Tensor) -> bool:
-    return tensor.untyped_storage().nbytes() == tensor.nbytes
+class CheckpointWriter(dcp.FileSystemWriter):
+    """Writes one checkpoint into the existing folder `draft`.
 
+    Each rank puts its pieces of the tensors named in `frozen` into a second file. If `earlier` has
+    the folder and the results of such a file in an earlier checkpoint, it links to that instead.
+    """
 
-class _Archive(io.RawIOBase):
-    """One item as a file of its own. zipfile checks the archive's offsets against the file's."""
+    def __init__(
+        self,
+        draft: Path,
+        step: int,
+        meta: bytes,
+        frozen: Collection[str] = (),
+        earlier: tuple[Path, list[WriteResult]] | None = None,
+    ) -> None:
+        super().__init__(draft, sync_files=False, per_thread_copy_ahead=0)
+        self._draft, self._step, self._meta = draft, step, meta
+        self._frozen, self._earlier = frozen, earlier
 
-    def __init__(self, file: io.FileIO, item: Item) -> None:
-        self._file, self._start, self._end = file, item.offset, item.offset + item.length
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> torch.futures.Future:
+        trained = [item for item in plan.items if item.index.fqn not in self._frozen]
+        results = self._write_file(f"__{self.rank}_0.distcp", trained, planner)
+        if frozen := [item for item in plan.items if item.index.fqn in self._frozen]:
+            file = f"__{self.rank}_1.distcp"
+            results += self._link(file) or self._write_file(file, frozen, planner)
+        future: torch.futures.Future = torch.futures.Future()
+        future.set_result(results)
+        return future
 
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        base = (self._start, self._file.tell(), self._end)[whence]
-        return self._file.seek(base + offset) - self._start
+    def _link(self, file: str) -> list[WriteResult] | None:
+        if self._earlier:
+            folder, results = self._earlier
+            with contextlib.suppress(OSError):  # The file is gone, or links are not supported.
+                if storage.file_size(folder / file) == results[0].storage_data.digest.size:
+                    storage.link(folder / file, self._draft / file)
+                    return results
+        return None
 
-    def read(self, size: int = -1) -> bytes:
-        left = max(0, self._end - self._file.tell())
-        return self._file.read(left if size < 0 else min(size, left))
+    def _write_file(
+        self, file: str, items: Sequence[dcp.WriteItem], planner: dcp.SavePlanner
+    ) -> list[WriteResult]:
+        with storage.create(self._draft / file) as stream:
+            written = [self._write_piece(stream, i, planner.resolve_data(i)) for i in items]
+        digest, results = stream.digest, []
+        for result, offset in written:
+            record = dataclasses.replace(result.storage_data, relative_path=file)
+            location = Location(file, digest, offset, record)
+            results.append(dataclasses.replace(result, storage_data=location))
+        return results
 
+    def _write_piece(
+        self, stream: storage.ChecksumStream, item: dcp.WriteItem, piece: Any
+    ) -> tuple[WriteResult, int]:
+        """Returns DCP's result, and the offset at which the raw values went into the file.
 
-def _payload_offset(file: io.FileIO, item: Item) -> int:
-    """Finds the storage record, which is never compressed, through the archive's directory."""
-    records = zipfile.ZipFile(_Archive(file, item)).infolist()
-    (record,) = (record for record in records if record.filename.endswith("/data/0"))
-    header = item.offset + record.header_offset
-    file.seek(header)
-    magic, name_bytes, extra_bytes = struct.unpack("<4s22xHH", file.read(30))
-    if magic != b"PK\x03\x04":
-        raise RuntimeError(f"torch.save wrote {item.name} in an unknown layout")
-    return header + 30 + name_bytes + extra_bytes
+        torch.save passes a tensor's own memory to the stream, which can so recognise the values.
+        """
+        compact = piece.is_contiguous() and piece.untyped_storage().nbytes() == piece.nbytes
+        if not (piece.is_cpu and compact):  # DCP would make a copy whose address we do not know.
+            piece = piece.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        self.fs = file = _OneFile(stream)
+        (plan,) = self.prepare_global_plan([dcp.SavePlan([item])])
+        (result,) = super().write_data(plan, SavePlanner({item.index: piece})).value()
+        if file.error:
+            raise file.error
+        return result, file.offsets[piece.data_ptr()] if piece.numel() else 0
 
+    def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
+        """Writes both indexes, the meta and the manifest. Only rank 0 calls it."""
+        every = [result for of_rank in results for result in of_rank]
+        locations: dict[Any, Location] = {result.index: result.storage_data for result in every}
+        digests = {location.file: location.digest for location in locations.values()}
+        for file, digest in digests.items():
+            if storage.file_size(self._draft / file) != digest.size:
+                raise SaveError(f"{self._draft / file} has another size than its rank wrote")
+        index, version = encode_index(self._stored_tensors(metadata, locations))
+        digests[INDEX] = storage.write_bytes(self._draft / INDEX, index)
+        # With these paths, DCP's converters rebuild {"model": {...}, "optimizer": {...}}.
+        paths = {name: tuple(name.split(".", 1)) for name in metadata.state_dict_metadata}
+        records = [dataclasses.replace(r, storage_data=r.storage_data.record) for r in every]
+        with storage.create(self._draft / ".metadata") as stream:
+            self.fs = pickled = _OneFile(stream)
+            super().finish(dataclasses.replace(metadata, planner_data=paths), [records])
+            if pickled.error:
+                raise pickled.error
+        digests[".metadata"] = stream.digest
+        digests[META] = storage.write_bytes(self._draft / META, self._meta)
+        write_manifest(self._draft, version, self._step, digests)
 
-def write_indexes(folder: Path, parts: Sequence[Part]) -> dict[str, Digest]:
-    """Writes our JSON index and DCP's `.metadata`, which say the same."""
-    by_name: dict[str, list[tuple[str, Item]]] = defaultdict(list)
-    for part in parts:
-        for item in part.items:
-            by_name[item.name].append((part.file, item))
-    lines = []
-    for name, placed in by_name.items():
-        placed.sort(key=lambda pair: pair[1].rows.start)
-        first = placed[0][1]
-        if not covers(first.shape, [item.rows for _, item in placed]):
-            raise RuntimeError(f"the ranks' rows of {name} do not make up the whole tensor")
-        entry = {
-            "dtype": str(first.dtype).removeprefix("torch."),
-            "shape": first.shape,
-            "pieces": [[file, i.payload, i.rows.start, i.rows.stop] for file, i in placed],
-        }
-        lines.append(f"{json.dumps(name)}: {json.dumps(entry)}")
-    index = "{\n" + ",\n".join(lines) + "\n}\n"
-    return {
-        INDEX: write_bytes(folder / INDEX, index.encode()),
-        ".metadata": write_bytes(folder / ".metadata", pickle.dumps(_dcp_metadata(by_name))),
-    }
+    def _stored_tensors(
+        self, metadata: dcp.Metadata, locations: dict[Any, Location]
+    ) -> dict[str, StoredTensor]:
+        tensors = {}
+        for name, tensor in metadata.state_dict_metadata.items():
+            assert isinstance(tensor, dcp.TensorStorageMetadata)
+            pieces = []
+            for chunk in tensor.chunks:
+                file, _, offset, _ = locations[MetadataIndex(name, chunk.offsets)]
+                pieces.append(Piece(Path(file), offset, box_at(chunk.offsets, chunk.sizes)))
+            tensors[name] = StoredTensor(tensor.properties.dtype, tuple(tensor.size), pieces)
+        return tensors
 
-
-def _dcp_metadata(by_name: dict[str, list[tuple[str, Item]]]) -> dcp.Metadata:
-    tensors: dict[str, dcp.STORAGE_TYPES] = {}
-    storage = {}
-    for name, placed in by_name.items():
-        shape, dtype = placed[0][1].shape, placed[0][1].dtype
-        chunks: list[dcp.ChunkStorageMetadata] = []
-        for file, item in placed:
-            offsets = torch.Size([item.rows.start] + [0] * (len(shape) - 1) if shape else [])
-            sizes = torch.Size([len(item.rows), *shape[1:]] if shape else [])
-            key = dcp.MetadataIndex(name, offsets, len(chunks))
-            storage[key] = _StorageInfo(file, item.offset, item.length)
-            chunks.append(dcp.ChunkStorageMetadata(offsets, sizes))
-        properties = dcp.TensorProperties(dtype=dtype)
-        tensors[name] = dcp.TensorStorageMetadata(properties, torch.Size(shape), chunks)
-    # With these paths DCP's converters rebuild {"model": {...}, "optimizer": {...}}.
-    paths = {name: tuple(name.split(".", 1)) for name in by_name}
-    return dcp.Metadata(tensors, planner_data=paths, storage_data=storage, version="1.0.0")
+    def storage_meta(self) -> None:
+        """DCP would record the path of the draft, which is wrong once the draft is renamed."""

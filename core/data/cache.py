@@ -5,7 +5,6 @@ An entry is a folder that is named after its inputs' contents, and appears whole
 time, so that a restart reads no data at all.
 """
 
-import fcntl
 import hashlib
 import itertools
 import json
@@ -20,6 +19,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from yafsdp.data.columns import Columns
 from yafsdp.data.corpus import Corpus, Part, past_vocabulary
 from yafsdp.data.encode import Contents, Input, write_documents, write_examples
@@ -29,8 +30,10 @@ from yafsdp.data.progress import byte_progress
 from yafsdp.data.spec import DataSpec
 from yafsdp.data.token_files import TokenFile
 from yafsdp.data.tokenizer import Tokenizer, digest_of
+from yafsdp.json_files import read_json
 
-VERSION = 1  # of an entry's files, and of the `.meta` file that `yafsdp prepare` writes
+# The format version of an entry's files, and of the `.meta` file that `yafsdp prepare` writes.
+VERSION = 1
 _SCRATCH = ".yafsdp-partial"
 _ABANDONED_AFTER_S = 600
 
@@ -99,7 +102,7 @@ def _notes(spec: DataSpec, tokenizer: Tokenizer, parts: list[Part]) -> list[str]
 
 
 def _remove_abandoned(folder: Path) -> None:
-    """A process that was killed leaves its scratch folder; one that lives keeps writing to it."""
+    """Removes the scratch folders of killed processes. A live process keeps writing to its own."""
     for scratch in folder.glob(f".*{_SCRATCH}"):
         with suppress(OSError):
             written = max(path.stat().st_mtime for path in [scratch, *scratch.iterdir()])
@@ -109,7 +112,7 @@ def _remove_abandoned(folder: Path) -> None:
 
 @contextmanager
 def scratch_folder(final: Path) -> Iterator[Path]:
-    """A hidden folder beside `final`, of this process alone, that is removed afterwards."""
+    """Yields a new hidden folder beside `final`, and removes it afterwards."""
     _remove_abandoned(final.parent)
     folder = final.with_name(f".{uuid.uuid4().hex}{_SCRATCH}")
     folder.mkdir(parents=True)
@@ -119,15 +122,14 @@ def scratch_folder(final: Path) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except (FileNotFoundError, ValueError):
-        return None
+def _read_if_whole(path: Path) -> Any:
+    """The value in a file, or None if the file is missing or damaged."""
+    with suppress(FileNotFoundError, ValueError):
+        return read_json(path)
 
 
 def _stamp(path: Path) -> list[Any]:
-    """Changes whenever the file does. `cp -p` can set the mtime back, but not the ctime."""
+    """A value that changes with the file. `cp -p` can set back the mtime, but not the ctime."""
     try:
         status = path.stat()
     except OSError as error:
@@ -164,7 +166,7 @@ class _Cache:
             )
         prefix = str(path.absolute().with_suffix(""))
         file = TokenFile(prefix)
-        meta = _read_json(Path(f"{prefix}.meta"))
+        meta = _read_if_whole(Path(f"{prefix}.meta"))
         ours = isinstance(meta, dict) and meta.get("tokens") == len(file.tokens)
         if ours and meta.get("vocabulary") != self._tokenizer.vocabulary_digest:
             raise DataError(
@@ -173,7 +175,7 @@ class _Cache:
             )
         stamps = [VERSION, _stamp(Path(file.bin)), _stamp(Path(file.idx))]
         note = self._folder / f"{digest_of(stamps)}.json"
-        if not (probe := _read_json(note)):
+        if not (probe := _read_if_whole(note)):
             self._write_note(note, probe := file.probe())
         digest, low, high = probe
         if low < 0:
@@ -192,10 +194,10 @@ class _Cache:
         ]
         stamps = [_stamp(path) for path, _ in inputs]
         note = self._folder / f"{digest_of([settings, stamps])}.json"
-        if part := self._open(_read_json(note)):
+        if part := self._open(_read_if_whole(note)):
             return part
         with self._lock(settings):
-            if part := self._open(_read_json(note)):
+            if part := self._open(_read_if_whole(note)):
                 return part
             size = sum(stamp[1] for stamp in stamps)
             name = digest_of([settings, self._hashes(inputs, size)])
@@ -208,17 +210,15 @@ class _Cache:
 
     @contextmanager
     def _lock(self, settings: list[Any]) -> Iterator[None]:
-        """Saves the other nodes the work. Where locks do not reach them, the renames suffice."""
+        """Lets one node tokenize for all. Without locks each does, and the first rename wins."""
         self._folder.mkdir(parents=True, exist_ok=True)
         # The kernel frees this lock when its holder dies; a marker file would block for ever.
         with (self._folder / f"{digest_of(settings)}.lock").open("ab") as file:
-            with suppress(OSError):  # a file system with no locks
-                try:
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
+            with suppress(OSError):  # The file system may have no locks.
+                if not filelock.lock_descriptor(file.fileno(), blocking=False):
                     if self._progress:
                         print(f"{self._spec.key}: waiting for another process", file=sys.stderr)
-                    fcntl.flock(file, fcntl.LOCK_EX)
+                    filelock.lock_descriptor(file.fileno(), poll_interval=0.2)
             yield
 
     def _hashes(self, inputs: list[Input], size: int) -> list[str]:
@@ -238,7 +238,7 @@ class _Cache:
 
     def _open(self, name: str | None) -> Part | None:
         """The entry, if all of its files are there at their full size."""
-        if not name or not (meta := _read_json(self._folder / name / "entry.json")):
+        if not name or not (meta := _read_if_whole(self._folder / name / "entry.json")):
             return None
         for file, size in meta["sizes"].items():
             path = self._folder / name / file
@@ -268,5 +268,5 @@ class _Cache:
             try:
                 scratch.rename(entry)
             except OSError:
-                if not self._open(name):  # else another node was first, with the same tokens
+                if not self._open(name):  # Another node may have stored the same tokens first.
                     raise

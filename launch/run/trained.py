@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from yafsdp import checkpoint, data, models
-from yafsdp.checkpoint.files import read_json
 from yafsdp.checkpoint.hf.exporter import ADAPTER_WEIGHTS
 from yafsdp.checkpoint.hf.model_files import ADAPTER_CONFIG, GENERATION_CONFIG, MODEL_FOLDER
 from yafsdp.checkpoint.hf.safetensors_files import read_header
-from yafsdp.checkpoint.stored import fill, misfits
+from yafsdp.checkpoint.reader import list_mismatches, load_tensors
 from yafsdp.errors import UsageError
+from yafsdp.json_files import read_json_object
 
 # PEFT's variants of LoRA that would load without complaint and compute something else.
 _OTHER_LORAS = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "modules_to_save")
@@ -18,7 +18,7 @@ _OTHER_LORAS = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "modu
 
 def _lora(path: Path) -> tuple[models.LoraConfig, str | None]:
     """The adapter that `path` describes, and the name of its base model."""
-    config = read_json(path)
+    config = read_json_object(path, UsageError)
     try:
         if config["peft_type"] != "LORA" or any(map(config.get, _OTHER_LORAS)):
             raise TypeError
@@ -35,7 +35,7 @@ class Trained:
     lora: models.LoraConfig | None
     tokenizer: Any
     stop_ids: set[int]
-    saved: checkpoint.Manifest | None  # a run's newest checkpoint
+    saved: checkpoint.Manifest | None  # For a run's folder, this is its newest checkpoint.
 
     @classmethod
     def open(cls, path: str) -> "Trained":
@@ -56,7 +56,7 @@ class Trained:
         spec, loaded = models.from_pretrained(described_by), data.load_tokenizer(tokenizer)
         stop_ids = set(loaded.stop_ids)
         if (files / GENERATION_CONFIG).exists():
-            ends = read_json(files / GENERATION_CONFIG).get("eos_token_id")
+            ends = read_json_object(files / GENERATION_CONFIG, UsageError).get("eos_token_id")
             listed = ends if isinstance(ends, list) else [ends]
             stop_ids.update(end for end in listed if isinstance(end, int))
         return cls(folder, spec, lora, loaded, stop_ids, saved)
@@ -71,6 +71,6 @@ class Trained:
         checkpoint.import_weights(weights, self.spec.weights_folder(), convert=model.convert_stored)
         if adapters:
             stored = read_header(self.folder / ADAPTER_WEIGHTS)
-            if faults := misfits(adapters, stored):
+            if faults := list_mismatches(adapters, stored):
                 raise UsageError(f"{self.folder / ADAPTER_WEIGHTS} does not fit its model.{faults}")
-            fill(adapters, stored)
+            load_tensors(adapters, stored)

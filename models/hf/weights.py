@@ -1,6 +1,6 @@
 """The values of a transformers model, fresh or from its checkpoint, one piece at a time.
 
-The only module that uses transformers' internals: its public ways make the whole model at once.
+It uses transformers' internals, because the public ways make the whole model at once.
 """
 
 import copy
@@ -20,7 +20,7 @@ from yafsdp.models.base import seed_for
 from yafsdp.models.errors import ModelError
 from yafsdp.models.hf.config import skeleton
 
-_SMALL = 2**16  # elements: norms, biases and scalars
+_SMALL = 2**16  # Norms, biases and scalars have at most this many elements.
 
 
 def block_names(model: Any) -> list[str]:
@@ -74,10 +74,10 @@ def initial_values(parsed: Any, seed: int, device: torch.device) -> Iterator[tup
         cuda = [device] if device.type == "cuda" else []
         with torch.no_grad(), torch.random.fork_rng(devices=cuda):
             torch.manual_seed(seed_for(seed, piece))
-            for name in reversed(ancestors + modules):  # Children first: a parent may overrule.
+            for name in reversed(ancestors + modules):  # A parent may overrule its children.
                 _owner(twin, name)._init_weights(twin.get_submodule(name))
             for value in values.values():
-                if value.is_floating_point() and value.isnan().any():  # It has no rule.
+                if value.is_floating_point() and value.isnan().any():  # No rule set this tensor.
                     value.normal_(0, std if value.ndim > 1 else 0)
         yield from ((name, value.detach()) for name, value in values.items())
         for name in modules:
@@ -96,7 +96,7 @@ def _materialize(twin: Any, modules: list[str], device: torch.device) -> dict[st
                     old, torch.nan if old.is_floating_point() else 0, device=device
                 )
             else:
-                value = old.detach().to(device, copy=True)  # A new tensor is not marked as done.
+                value = old.detach().to(device, copy=True)  # The old one is marked as done.
             if isinstance(old, nn.Parameter):
                 value = nn.Parameter(value, requires_grad=False)
             setattr(module, name, value)
@@ -119,12 +119,9 @@ class ConvertedTensor:
     shape: tuple[int, ...]
     whole: Callable[[], Tensor]
 
-    def read(self, rows: range | None = None) -> Tensor:
-        if rows is None:
-            return self.whole()
-        if not rows:
-            return torch.empty((0, *self.shape[1:]), dtype=self.dtype, device="cpu")
-        return self.whole()[rows.start : rows.stop].contiguous()
+    def read(self, rows: range | None = None, *later: range) -> Tensor:
+        box = () if rows is None else (rows, *later)
+        return self.whole()[tuple(slice(side.start, side.stop) for side in box)].contiguous()
 
 
 def convert_stored(twin: Any, stored: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The checkpoints folder and its format, in one process."""
 
 import errno
+import fcntl
 import itertools
 import json
 import os
@@ -9,8 +10,8 @@ import random
 import shutil
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -22,13 +23,13 @@ from yafsdp.checkpoint import (
     Checkpointer,
     CheckpointError,
     SaveError,
-    files,
     lock_run,
     open_checkpoint,
     peek,
+    storage,
     training_state,
 )
-from yafsdp.checkpoint.snapshot import assign
+from yafsdp.checkpoint.planner import SavePlanner
 
 FROZEN = nn.Parameter(torch.arange(500.0), requires_grad=False)
 FILES = ["__0_0.distcp", "__0_1.distcp", ".metadata", "manifest.json", "meta.json", "tensors.json"]
@@ -58,7 +59,7 @@ def resumed_step(folder):
 def reseal(path):
     """Makes the manifest agree with a file that a test rewrote."""
     manifest = json.loads((path.parent / "manifest.json").read_text())
-    manifest["files"][path.name] = {"size": path.stat().st_size, "xxh128": files.checksum(path)}
+    manifest["files"][path.name] = {"size": path.stat().st_size, "xxh128": storage.checksum(path)}
     (path.parent / "manifest.json").write_text(json.dumps(manifest))
 
 
@@ -86,20 +87,26 @@ def test_any_dtype_shape_and_stride_comes_back(tmp_path, blocking):
         torch.testing.assert_close(loaded, tensors, rtol=0, atol=0)
 
 
-def test_zipfile_is_shown_whole_archives(tmp_path, monkeypatch):
-    """Pythons since October 2025 refuse an archive whose zip64 offsets lie outside the file."""
-    opened = []
+def test_files_are_reached_only_through_the_storage_module(tmp_path, monkeypatch):
+    named, real = tmp_path / "named", tmp_path / "real"
 
-    class Strict(zipfile.ZipFile):
-        def __init__(self, file):
-            super().__init__(file)
-            opened.append(min(record.header_offset for record in self.infolist()))
+    def redirected(operation):
+        return lambda *paths: operation(*(real / path.relative_to(named) for path in paths))
 
-    monkeypatch.setattr(zipfile, "ZipFile", Strict)
-    tensors = {"model.a": torch.rand(5000), "model.b": torch.rand(5000)}
-    Checkpointer(tmp_path, keep=1).save(1, tensors, {}, blocking=True)
-    assert set(opened) == {0}
-    assert torch.equal(open_checkpoint(tmp_path).tensors["model.b"].read(), tensors["model.b"])
+    files = ("create", "open_file", "link", "sync")
+    for name in (*files, "list_folder", "make_folder", "rename", "remove_folder"):
+        monkeypatch.setattr(storage, name, redirected(getattr(storage, name)))
+    save(named / "run", 1, 2, 3, 4, keep=2)
+    alter(real / "run/step-4/__0_0.distcp")
+    assert resumed_step(named / "run") == peek(named / "run").step == 3
+    save(named / "run", 5, keep=2)
+    assert names(real / "run") == ["damaged-step-4", "step-3", "step-5"]
+    assert not named.exists()
+
+
+def test_a_checkpoint_does_not_record_where_it_was_written(tmp_path):
+    save(tmp_path, 1)
+    assert not any(tmp_path.name.encode() in data for data in contents(tmp_path).values())
 
 
 def test_the_newest_are_kept_in_order_of_number_and_strangers_stay(tmp_path):
@@ -161,10 +168,10 @@ def test_a_damaged_checkpoint_is_set_aside_and_takes_no_good_ones_place(tmp_path
 
 def test_a_newer_format_is_refused_not_skipped(tmp_path):
     save(tmp_path, 2, 4)
-    (tmp_path / "step-4/manifest.json").write_text('{"format_version": 2}')
+    (tmp_path / "step-4/manifest.json").write_text('{"format_version": 3}')
     before = contents(tmp_path)
     for look in (resumed_step, peek, open_checkpoint):
-        with pytest.raises(CheckpointError, match=r"step-4 has .* version 2.*Upgrade"):
+        with pytest.raises(CheckpointError, match=r"step-4 has .* version 3.*Upgrade"):
             look(tmp_path)
     assert contents(tmp_path) == before
 
@@ -258,7 +265,16 @@ def test_loading_unpickles_nothing(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "change", [("__0_1", "../step-1/__0_1"), ("float32", "load"), ("0, 40]", "0, 39]")]
+    "change",
+    [
+        ("__0_1", "../step-1/__0_1"),
+        ("float32", "load"),
+        ("0, 40]", "0, 39]"),
+        ("0, 40]", "0, 40, 0]"),
+        ("0, 40]", "0, 40, 1, 3]"),
+        ("0, 40]", "0, 40, 0, 3, 0, 1]"),
+        ("[40, 3]", "[40, -3]"),
+    ],
 )
 def test_an_index_that_makes_no_sense_is_refused(tmp_path, change):
     save(tmp_path, 1)
@@ -298,17 +314,35 @@ def test_state_that_would_be_lost_is_an_error():
         training_state({}, optimizer)
 
 
+class PieceOfBytes:
+    """It tells DCP that a rank holds `size` bytes of a tensor, from `start` on."""
+
+    def __init__(self, start, size, whole):
+        chunk = dcp.ChunkStorageMetadata(torch.Size([start]), torch.Size([size]))
+        properties = dcp.metadata.TensorProperties(torch.uint8)
+        self._data = dcp.planner.TensorWriteData(chunk, properties, torch.Size([whole]))
+
+    def __create_write_items__(self, name, _):
+        index = dcp.metadata.MetadataIndex(name, self._data.chunk.offsets)
+        return [dcp.WriteItem(index, dcp.planner.WriteItemType.SHARD, tensor_data=self._data)]
+
+
 def test_256_ranks_in_replicas_write_each_piece_once_and_evenly():
     draw = random.Random(0)
-    shards = [
-        {f"w{n}": (range(shard, shard + 1), draw.randint(1, 100)) for n in range(300)}
-        for shard in range(8)
-    ]
-    offers = [shards[rank % 8] for rank in range(256)]
-    assigned = assign(offers)
+    shards = [{f"w{n}": draw.randint(1, 100) for n in range(300)} for _ in range(8)]
+
+    def offer(shard):
+        tensors = {}
+        for name, size in shards[shard].items():
+            sizes = [other[name] for other in shards]
+            tensors[name] = PieceOfBytes(sum(sizes[:shard]), size, sum(sizes))
+        return SavePlanner().plan_for(tensors)
+
+    plans, _ = SavePlanner().create_global_plan([offer(shard) for shard in range(8)] * 32)
+    assigned = [[item.index.fqn for item in plan.items] for plan in plans]
     for shard in range(8):
         assert sorted(name for mine in assigned[shard::8] for name in mine) == sorted(shards[shard])
-        loads = [sum(shards[shard][name][1] for name in mine) for mine in assigned[shard::8]]
+        loads = [sum(shards[shard][name] for name in mine) for mine in assigned[shard::8]]
         assert max(loads) - min(loads) <= 100
 
 
@@ -331,6 +365,25 @@ def test_a_second_job_is_refused_until_the_first_is_killed(tmp_path):
         holder.kill()
         with lock_run(tmp_path, wait_s=60):
             assert str(os.getpid()) in (tmp_path / ".lock").read_text()
+
+
+def test_the_lock_excludes_the_first_releases_flock_both_ways(tmp_path):
+    with (tmp_path / ".lock").open("a+") as released:
+        fcntl.flock(released, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        print("process 7 on old", end="", file=released, flush=True)
+        with pytest.raises(CheckpointError, match="process 7 on old"), lock_run(tmp_path, 0.1):
+            pass
+        fcntl.flock(released, fcntl.LOCK_UN)
+        with lock_run(tmp_path), pytest.raises(BlockingIOError):
+            fcntl.flock(released, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        assert os.path.samestat(os.fstat(released.fileno()), (tmp_path / ".lock").stat())
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+def test_storage_without_locks_gives_a_warning(tmp_path, monkeypatch, caplog, code):
+    monkeypatch.setattr(fcntl, "flock", Mock(side_effect=OSError(code, "no locks")))
+    with lock_run(tmp_path), lock_run(tmp_path, wait_s=0):
+        assert "a second job on this folder would go unnoticed" in caplog.text
 
 
 @pytest.mark.gpu

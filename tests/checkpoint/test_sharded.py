@@ -15,7 +15,8 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from tests.checkpoint.helpers import Run, alter, contents, logged, names, shorten, values
-from yafsdp.checkpoint import Checkpointer, CheckpointError, SaveError, checkpointer, manifest, team
+from yafsdp.checkpoint import Checkpointer, CheckpointError, SaveError, manifest, rank_group
+from yafsdp.checkpoint.writer import CheckpointWriter
 
 
 def opened(folder, keep=None):
@@ -150,15 +151,15 @@ def test_each_data_file_is_verified_by_one_rank(ranks, saved):
 
 
 def train_during_a_slow_save(folder):
-    run, release, write_part = Run(), threading.Event(), checkpointer.write_part
+    run, release, write_data = Run(), threading.Event(), CheckpointWriter.write_data
 
     def slowly(*args):
         assert release.wait(100)
-        return write_part(*args)
+        return write_data(*args)
 
     run.step()
     requested = run.values()
-    with opened(folder) as saver, mock.patch.object(checkpointer, "write_part", slowly):
+    with opened(folder) as saver, mock.patch.object(CheckpointWriter, "write_data", slowly):
         meta = {"at": "the request"}
         saver.save(1, run.state, meta)
         meta["at"] = "later"
@@ -183,17 +184,17 @@ def save_while_rank_1_hangs(folder, where):
     saver, release = Checkpointer(folder, keep=1, timeout_s=100), threading.Event()
     stuck = dist.get_rank() == 1
 
-    def write_part(*_):
+    def write_data(*_):
         if stuck:
             release.wait(100)
 
     if where == "before":
-        saver._team._group.set_timeout(datetime.timedelta(seconds=0.2))
+        saver._ranks._group.set_timeout(datetime.timedelta(seconds=0.2))
     message = None
     if not (stuck and where == "before"):
         with (
-            mock.patch.object(checkpointer, "write_part", write_part),
-            mock.patch.object(team, "STORAGE_TIMEOUT_S", 0),
+            mock.patch.object(CheckpointWriter, "write_data", write_data),
+            mock.patch.object(rank_group, "STORAGE_TIMEOUT_S", 0),
             pytest.raises(SaveError) as caught,
         ):
             saver.save(1, {"model.x": torch.ones(3)}, {}, blocking=True)

@@ -1,4 +1,5 @@
 import errno
+import fcntl
 import json
 import os
 import shutil
@@ -71,9 +72,24 @@ def test_nodes_that_start_together_share_one_tokenization(tmp_path, builds):
 
 def test_nodes_agree_where_locks_do_not_reach_them(tmp_path, monkeypatch):
     all_writing, write = threading.Barrier(4), cache.write_documents
-    monkeypatch.setattr(cache.fcntl, "flock", Mock(side_effect=OSError(errno.ENOSYS, "no locks")))
+    monkeypatch.setattr(fcntl, "flock", Mock(side_effect=OSError(errno.ENOSYS, "no locks")))
     monkeypatch.setattr(cache, "write_documents", lambda *a: (all_writing.wait(), write(*a))[1])
     together(tmp_path, 4)
+
+
+def test_a_node_waits_for_the_first_releases_flock(tmp_path, builds):
+    path = texts(tmp_path / "a.jsonl", ITEMS)
+    corpus_of(tmp_path, path)
+    (lock,), (note,) = ((tmp_path / ".cache").glob(name) for name in ("*.lock", "*.json"))
+    note.unlink()
+    with ThreadPoolExecutor(1) as pool:
+        with lock.open("ab") as released:
+            fcntl.flock(released, fcntl.LOCK_EX)
+            waiting = pool.submit(corpus_of, tmp_path, path)
+            with pytest.raises(TimeoutError):
+                waiting.result(0.5)
+        waiting.result(60)
+    assert len(builds) == 1 and lock.exists()
 
 
 def test_what_a_killed_process_left_is_removed(tmp_path):

@@ -22,6 +22,7 @@ def test_three_ranks_import_600_mb_within_a_shard_and_a_unit(tmp_path):
     options = ["--nproc=3", "--rounds=1", "--steps=0", f"--folder={tmp_path}", f"--json={output}"]
     subprocess.run([sys.executable, checkpoint_bench.__file__, *options], check=True)
     results = json.loads(output.read_text())
+    assert results["stock_async_s"] > 0
     assert round(results["model_bytes"] / 1e6) == 600
     assert results["import_peak_bytes"] <= results["shard_bytes"] + results["unit_bytes"]
     assert results["export_peak_bytes"] <= results["unit_bytes"]

@@ -1,4 +1,4 @@
-"""A run's checkpoint as a Hugging Face model or a PEFT adapter, streamed by one process."""
+"""Streams a run's checkpoint into a Hugging Face model or a PEFT adapter, in one process."""
 
 import math
 import shutil
@@ -8,22 +8,24 @@ from typing import Any
 
 import torch
 
-from yafsdp.checkpoint.errors import CheckpointError, SaveError
-from yafsdp.checkpoint.files import explain, read_json, sync, write_json
+from yafsdp.checkpoint.errors import CheckpointError, SaveError, describe
 from yafsdp.checkpoint.hf.importer import WEIGHTS, WEIGHTS_INDEX
 from yafsdp.checkpoint.hf.model_files import ADAPTER_CONFIG, CONFIG, MODEL_FOLDER
-from yafsdp.checkpoint.hf.safetensors_files import Streamed, write_file
+from yafsdp.checkpoint.hf.safetensors_files import StreamedTensor, write_file
 from yafsdp.checkpoint.hf.weight_names import as_published
-from yafsdp.checkpoint.reader import DTYPES, Checkpoint, open_checkpoint
+from yafsdp.checkpoint.index import DTYPES
+from yafsdp.checkpoint.reader import Checkpoint, open_checkpoint
 from yafsdp.checkpoint.state import ADAPTER, MODEL
-from yafsdp.checkpoint.stored import StoredTensor, row_count
+from yafsdp.checkpoint.storage import sync, write_json
+from yafsdp.checkpoint.stored_tensor import StoredTensor, full_box
+from yafsdp.json_files import read_json_object
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 FILE_BYTES = 5 * 10**9
 BLOCK_ELEMENTS = 2**20
 _DRAFT = ".partial-export"
 
-# Reads a LoRA pair, and returns the function from rows to what the pair adds to those rows.
+# An update reads a LoRA pair, and returns a function that gives what the pair adds to some rows.
 Update = Callable[[], Callable[[range], torch.Tensor]]
 
 
@@ -46,9 +48,9 @@ def export(
     files, draft = run_dir / MODEL_FOLDER, out_dir / _DRAFT
     _check_folders(run_dir, out_dir, overwrite)
     checkpoint = open_checkpoint(run_dir / "checkpoints", step)
-    config = read_json(files / CONFIG)
+    config = read_json_object(files / CONFIG, CheckpointError)
     adapters = checkpoint.group(ADAPTER)
-    lora = read_json(files / ADAPTER_CONFIG) if adapters else {}
+    lora = read_json_object(files / ADAPTER_CONFIG, CheckpointError) if adapters else {}
     try:
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)
@@ -70,7 +72,7 @@ def export(
             write_json(draft / CONFIG, config | {"dtype": str(dtype).removeprefix("torch.")})
         _publish(draft, out_dir)
     except OSError as error:
-        raise SaveError(f"the export failed: {explain(error)}") from error
+        raise SaveError(f"the export failed: {describe(error)}") from error
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     return checkpoint
@@ -102,7 +104,7 @@ def _default_dtype(config: dict[str, Any], path: Path) -> torch.dtype:
 
 
 def _copy_files(files: Path, draft: Path) -> None:
-    """The tokenizer and the generation config, without the modes of a read-only run folder."""
+    """Copies the tokenizer and generation config, but not the modes of a read-only run folder."""
     for path in sorted(files.rglob("*")):
         if path.is_dir():
             (draft / path.relative_to(files)).mkdir()
@@ -112,9 +114,9 @@ def _copy_files(files: Path, draft: Path) -> None:
 
 def _stream(
     name: str, stored: StoredTensor, dtype: torch.dtype, update: Update | None = None
-) -> Streamed:
+) -> StreamedTensor:
     dtype = dtype if stored.dtype.is_floating_point else stored.dtype
-    every_row = range(row_count(stored.shape) if stored.numel else 0)
+    every_row = full_box(stored.shape)[0] if stored.numel else range(0)
     stride = max(1, BLOCK_ELEMENTS // max(1, math.prod(stored.shape[1:])))
 
     def blocks() -> Iterator[torch.Tensor]:
@@ -123,25 +125,25 @@ def _stream(
             rows = every_row[start : start + stride]
             block = stored.read(rows)
             if added:
-                block = block.float() + added(rows)  # in fp32, so that it is rounded once
+                block = block.float() + added(rows)  # The sum is in fp32, so it is rounded once.
             cast = block.to(dtype)
             if dtype == torch.float16 and (cast.isinf() & block.isfinite()).any():
                 raise CheckpointError(f"{name} has values too large for fp16. Use --dtype bf16.")
             yield cast
 
-    return Streamed(name, dtype, stored.shape, blocks)
+    return StreamedTensor(name, dtype, stored.shape, blocks)
 
 
 def _updates(
     weights: dict[str, StoredTensor], adapters: dict[str, StoredTensor], lora: dict[str, Any]
 ) -> dict[str, Update]:
-    """By base weight: (alpha / rank) * B @ A."""
+    """The update (alpha / rank) * B @ A for each base weight that has an adapter."""
 
     def update(module: str) -> Update:
         def load() -> Callable[[range], torch.Tensor]:
             down = adapters[f"{module}.lora_A.weight"].read().float()  # [rank, in]
             up = adapters[f"{module}.lora_B.weight"].read().float()  # [out, rank]
-            if lora.get("fan_in_fan_out"):  # GPT-2's Conv1D holds [in, out]
+            if lora.get("fan_in_fan_out"):  # GPT-2's Conv1D holds [in, out].
                 up, down = down.T, up.T
             scale = lora["lora_alpha"] / lora["r"]
             return lambda rows: (up[rows.start : rows.stop] @ down).mul_(scale)
@@ -160,8 +162,8 @@ def _updates(
     return updates
 
 
-def _write_model(folder: Path, tensors: list[Streamed]) -> None:
-    files: list[list[Streamed]] = []
+def _write_model(folder: Path, tensors: list[StreamedTensor]) -> None:
+    files: list[list[StreamedTensor]] = []
     room = 0
     for tensor in tensors:
         if not files or tensor.size > room:
@@ -182,7 +184,7 @@ def _write_model(folder: Path, tensors: list[Streamed]) -> None:
 
 
 def _publish(draft: Path, out_dir: Path) -> None:
-    """Moves the finished files up. Without a config nothing loads, so that goes last."""
+    """Moves the finished files into `out_dir`. The config goes last: nothing loads without it."""
     configs = (CONFIG, ADAPTER_CONFIG)
     # Loaders would prefer the weights or the chat template of an earlier model to the new ones.
     stale = (*configs, WEIGHTS, WEIGHTS_INDEX, ADAPTER_WEIGHTS, "chat_template.jinja")

@@ -1,4 +1,4 @@
-"""Hugging Face weights into sharded parameters."""
+"""Loads Hugging Face weights into sharded parameters."""
 
 import logging
 import re
@@ -10,27 +10,29 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from yafsdp.checkpoint.errors import CheckpointError, listing
-from yafsdp.checkpoint.files import is_plain_name, read_json
+from yafsdp.checkpoint.errors import CheckpointError, format_list
 from yafsdp.checkpoint.hf.safetensors_files import read_header
 from yafsdp.checkpoint.hf.weight_names import HEAD, has_own_head, locate
-from yafsdp.checkpoint.stored import StoredTensor, fill, misfits
+from yafsdp.checkpoint.reader import list_mismatches, load_tensors
+from yafsdp.checkpoint.storage import is_plain_name
+from yafsdp.checkpoint.stored_tensor import StoredTensor
+from yafsdp.json_files import read_json_object
 
 logger = logging.getLogger(__name__)
 
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-# A tied head's second copy, and buffers that older releases of transformers stored.
+# These match a tied head's second copy, and buffers that older releases of transformers stored.
 _REDUNDANT = re.compile(r"^lm_head\.weight$|\.inv_freq$|\.(attn|attention)\.(masked_)?bias$")
 
 
 def stored_weights(folder: Path) -> dict[str, StoredTensor]:
     """The tensors of a folder with single or sharded safetensors. Only headers are read."""
-    if (folder / WEIGHTS).exists():  # transformers prefers it to an index too
+    if (folder / WEIGHTS).exists():  # transformers also prefers this file to an index.
         return read_header(folder / WEIGHTS)
     if not (folder / WEIGHTS_INDEX).exists():
         raise CheckpointError(f"{folder} has neither {WEIGHTS} nor {WEIGHTS_INDEX}.{_hint(folder)}")
-    file_of = read_json(folder / WEIGHTS_INDEX).get("weight_map")
+    file_of = read_json_object(folder / WEIGHTS_INDEX, CheckpointError).get("weight_map")
     if not isinstance(file_of, dict) or not all(map(is_plain_name, file_of.values())):
         raise CheckpointError(
             f'{folder / WEIGHTS_INDEX}: "weight_map" must map tensors to files in the same folder'
@@ -71,12 +73,12 @@ def import_weights(
     lists them all and no parameter has been touched.
 
     `convert` is the model's `convert_stored`, for families whose files differ from the model in
-    more than `published.py` knows. It is the last resort, as it reads fused tensors whole.
+    more than `weight_names.py` handles. It is the last resort, as it reads fused tensors whole.
     """
     stored = stored_weights(Path(folder))
     shapes = {name: tuple(tensor.shape) for name, tensor in parameters.items()}
     found, used = locate(shapes, stored)
-    if convert and misfits(parameters, found):
+    if convert and list_mismatches(parameters, found):
         stored = convert(stored)
         found, used = locate(shapes, stored)
     quantized = [
@@ -84,8 +86,12 @@ def import_weights(
         for name, tensor in found.items()
         if parameters[name].dtype.is_floating_point and tensor.dtype not in _FLOATS
     ]
-    faults = misfits(parameters, found) + listing("quantized, so not trainable", quantized)
-    unused = listing("unused", [n for n in stored if n not in used and not _REDUNDANT.search(n)])
+    faults = list_mismatches(parameters, found) + format_list(
+        "quantized, so not trainable", quantized
+    )
+    unused = format_list(
+        "unused", [n for n in stored if n not in used and not _REDUNDANT.search(n)]
+    )
     if faults:
         raise CheckpointError(f"the weights in {folder} do not fit the model.{faults}{unused}")
     if has_own_head(found, stored):
@@ -95,4 +101,4 @@ def import_weights(
         )
     if unused and (not dist.is_initialized() or dist.get_rank() == 0):
         logger.warning("%s holds tensors that the model has no place for.%s", folder, unused)
-    fill(parameters, found)
+    load_tensors(parameters, found)

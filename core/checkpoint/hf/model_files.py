@@ -1,13 +1,14 @@
-"""`<run>/model/`: all that an export needs besides the weights."""
+"""Writes `<run>/model/`, which holds all that an export needs besides the weights."""
 
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from yafsdp.checkpoint.errors import SaveError
-from yafsdp.checkpoint.files import explain, read_json, sync, write_json
+from yafsdp.checkpoint.errors import CheckpointError, SaveError, describe
 from yafsdp.checkpoint.hf.importer import stored_dtype
+from yafsdp.checkpoint.storage import sync, write_json
+from yafsdp.json_files import read_json_object
 
 MODEL_FOLDER = "model"
 CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG = (
@@ -36,7 +37,7 @@ def write_model_files(
     config = {key: value for key, value in config.items() if key != "torch_dtype"}
     config["dtype"] = str(stored_dtype(Path(source))).split(".")[1] if source else "bfloat16"
     generation = _generation_config(config, eos_ids, source)
-    if not source and eos_ids:  # else transformers assumes Llama 2's
+    if not source and eos_ids:  # Without this, transformers assumes Llama 2's end token.
         config["eos_token_id"] = generation["eos_token_id"]
     final, draft = Path(run_dir) / MODEL_FOLDER, Path(run_dir) / f".partial-{MODEL_FOLDER}"
     try:
@@ -54,14 +55,14 @@ def write_model_files(
         draft.rename(final)
         sync(final.parent)
     except OSError as error:
-        raise SaveError(f"cannot write {explain(error)}") from error
+        raise SaveError(f"cannot write {describe(error)}") from error
 
 
 def _generation_config(
     config: Mapping[str, Any], eos_ids: Sequence[int], source: Path | None
 ) -> dict[str, Any]:
     if source and (Path(source) / GENERATION_CONFIG).exists():
-        generation = read_json(Path(source) / GENERATION_CONFIG)
+        generation = read_json_object(Path(source) / GENERATION_CONFIG, CheckpointError)
     else:
         keys = ("bos_token_id", "eos_token_id", "pad_token_id")
         generation = {key: config[key] for key in keys if config.get(key) is not None}

@@ -1,4 +1,4 @@
-"""Safetensors files as a header and byte ranges, so that no tensor is ever held whole."""
+"""Reads and writes safetensors files by byte ranges, so that no tensor is ever held whole."""
 
 import json
 import math
@@ -11,8 +11,8 @@ import safetensors
 import torch
 
 from yafsdp.checkpoint.errors import CheckpointError
-from yafsdp.checkpoint.files import create
-from yafsdp.checkpoint.stored import Extent, StoredTensor, raw_bytes
+from yafsdp.checkpoint.storage import create
+from yafsdp.checkpoint.stored_tensor import Piece, StoredTensor, full_box, raw_bytes
 
 _DTYPES = {
     "F64": torch.float64,
@@ -35,7 +35,7 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
     if not path.is_file():
         raise CheckpointError(f"{path} is missing. Download the model again.")
     try:
-        with safetensors.safe_open(path, framework="numpy"):  # checks every offset and size
+        with safetensors.safe_open(path, framework="numpy"):  # It checks every offset and size.
             pass
         with path.open("rb") as file:
             (length,) = struct.unpack("<Q", file.read(8))
@@ -51,12 +51,12 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
         if entry["dtype"] not in _DTYPES:
             raise CheckpointError(f"{path}: {name} has the unsupported dtype {entry['dtype']}")
         shape = tuple(entry["shape"])
-        extent = Extent(path, 8 + length + entry["data_offsets"][0], range(math.prod(shape)))
-        tensors[name] = StoredTensor(_DTYPES[entry["dtype"]], shape, [extent])
+        piece = Piece(path, 8 + length + entry["data_offsets"][0], full_box(shape))
+        tensors[name] = StoredTensor(_DTYPES[entry["dtype"]], shape, [piece])
     return tensors
 
 
-class Streamed(NamedTuple):
+class StreamedTensor(NamedTuple):
     """A tensor to write, as blocks of rows that are made on demand."""
 
     name: str
@@ -69,9 +69,10 @@ class Streamed(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def write_file(path: Path, tensors: Sequence[Streamed]) -> None:
-    """The safetensors package writes only tensors that are all in memory, hence this."""
-    tensors = sorted(tensors, key=lambda tensor: -tensor.dtype.itemsize)  # keeps each aligned
+def write_file(path: Path, tensors: Sequence[StreamedTensor]) -> None:
+    """Writes block by block. The safetensors package would need all the tensors in memory."""
+    # With the widest dtypes first, every tensor is aligned.
+    tensors = sorted(tensors, key=lambda tensor: -tensor.dtype.itemsize)
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for tensor in tensors:
@@ -80,9 +81,7 @@ def write_file(path: Path, tensors: Sequence[Streamed]) -> None:
         header[tensor.name] = {"dtype": code, "shape": tensor.shape, "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    with create(path) as sink:
-        sink.write(struct.pack("<Q", len(text)) + text)
+    with create(path) as stream:
+        stream.write(struct.pack("<Q", len(text)) + text)
         for block in (block for tensor in tensors for block in tensor.blocks()):
-            sink.write(raw_bytes(block))
-            if sink.error:
-                break
+            stream.write(raw_bytes(block))

@@ -1,46 +1,100 @@
-"""Where published checkpoints name or split a weight otherwise than transformers' classes do.
+"""Maps a model's weights to the names under which published files hold them.
 
 transformers holds all experts of a layer in one tensor, while files have a matrix for each, and
-servers such as vLLM expect them so. Stacking only joins bytes end to end, so nothing is copied.
+servers such as vLLM expect them so. The experts' names come from transformers' conversion rules.
+Stacking only places each matrix in a box of the stacked tensor, so nothing is copied.
 """
 
+import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
-from yafsdp.checkpoint.stored import StoredTensor
+from yafsdp.checkpoint.stored_tensor import Piece, StoredTensor
 
 HEAD = "lm_head.weight"
-_NEOX_HEAD = "embed_out.weight"
 _EMBEDDING = re.compile(r"(embed_tokens|embed_in|wte|word_embeddings|embeddings)\.weight$")
-_STACKED = re.compile(r"(.+)\.mlp\.experts\.(gate_up_proj|down_proj)")
+# The rules of these families only stack matrices. Other families go through `convert_stored`.
+_STACKING_FAMILIES = ("mixtral", "olmoe", "qwen2_moe", "qwen3_moe")
 
-# The block's name in files, and the matrices of one expert in the order that they are stacked.
-_MIXTRAL = ("block_sparse_moe", {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)})
-_QWEN = ("mlp", {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)})
-_EXPERTS = {"mixtral": _MIXTRAL, "olmoe": _QWEN, "qwen2_moe": _QWEN, "qwen3_moe": _QWEN}
+Shapes = dict[str, tuple[int, ...]]
 
 
-def published_parts(name: str, shape: tuple[int, ...], family: str) -> dict[str, tuple[int, ...]]:
-    """The names and shapes that hold this weight, end to end, in files of a `model_type`."""
+@functools.cache
+def _expert_names(family: str) -> tuple[str, dict[str, list[str]]]:
+    """The name of the MLP in files, and for each stacked weight the matrices of one expert."""
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+    mlp, matrices = "mlp", {}
+    for rule in get_checkpoint_conversion_mapping(family):
+        sources = [re.findall(r"\w+", pattern) for pattern in rule.source_patterns]
+        target = re.findall(r"\w+", rule.target_patterns[0])
+        if "experts" in target:  # It makes "experts.<stacked>" of "experts.*.<matrix>.weight".
+            matrices[target[-1]] = [source[-2] for source in sources]
+        elif target[0] == "mlp":
+            mlp = sources[0][0]
+    return mlp, matrices
+
+
+def published_parts(name: str, shape: tuple[int, ...], family: str) -> Shapes:
+    """The names and shapes that hold this weight, in order, in the files of a `model_type`."""
     if family == "gpt_neox" and name == HEAD:
-        return {_NEOX_HEAD: shape}
-    if family not in _EXPERTS:
+        return {"embed_out.weight": shape}
+    if family not in _STACKING_FAMILIES or ".mlp." not in name:
         return {name: shape}
-    block, matrices = _EXPERTS[family]
-    if len(shape) == 3 and (match := _STACKED.fullmatch(name)):
-        experts, rows, columns = shape
-        stacked = matrices[match[2]]
-        return {
-            f"{match[1]}.{block}.experts.{expert}.{matrix}.weight": (rows // len(stacked), columns)
-            for expert in range(experts)
-            for matrix in stacked
-        }
-    return {name.replace(".mlp.", f".{block}."): shape}
+    mlp, matrices = _expert_names(family)
+    name = name.replace(".mlp.", f".{mlp}.")
+    experts, _, stacked = name.rpartition(".")
+    if len(shape) != 3 or stacked not in matrices:
+        return {name: shape}
+    return {
+        f"{experts}.{expert}.{matrix}.weight": (shape[1] // len(matrices[stacked]), shape[2])
+        for expert in range(shape[0])
+        for matrix in matrices[stacked]
+    }
+
+
+def _shifted(rows: range, by: int) -> range:
+    return range(rows.start + by, rows.stop + by)
 
 
 def as_published(name: str, tensor: StoredTensor, family: str) -> dict[str, StoredTensor]:
+    """The tensors that files hold for this weight. They read from the pieces of `tensor`."""
     parts = published_parts(name, tensor.shape, family)
-    return dict(zip(parts, tensor.split(list(parts.values())), strict=True))
+    if tensor.shape in parts.values():
+        return dict.fromkeys(parts, tensor)
+    published = {}
+    for number, (part, shape) in enumerate(parts.items()):
+        expert, first_row = divmod(number * shape[0], tensor.shape[1])
+        pieces = []
+        for path, offset, (experts, rows, columns) in tensor.pieces:
+            if expert in experts:
+                offset += experts.index(expert) * len(rows) * len(columns) * tensor.dtype.itemsize
+                pieces.append(Piece(path, offset, (_shifted(rows, -first_row), columns)))
+        published[part] = StoredTensor(tensor.dtype, shape, pieces)
+    return published
+
+
+def _stack(matrices: Sequence[StoredTensor], shape: tuple[int, ...]) -> StoredTensor:
+    """The inverse of `as_published`."""
+    pieces = []
+    for number, matrix in enumerate(matrices):
+        expert, first_row = divmod(number * matrix.shape[0], shape[1])
+        for path, offset, (rows, columns) in matrix.pieces:
+            box = (range(expert, expert + 1), _shifted(rows, first_row), columns)
+            pieces.append(Piece(path, offset, box))
+    return StoredTensor(matrices[0].dtype, shape, pieces)
+
+
+def _candidates(name: str, shapes: Mapping[str, tuple[int, ...]]) -> Iterator[Shapes]:
+    """The ways in which files may hold a weight, the most likely first."""
+    shape = shapes[name]
+    yield {name: shape}
+    if (bare := name.partition(".")[2]) not in shapes:
+        yield {bare: shape}  # A model that was saved without its head has no prefix.
+    for family in ("gpt_neox", *_STACKING_FAMILIES):
+        yield published_parts(name, shape, family)
+    if HEAD not in shapes and _EMBEDDING.search(name):
+        yield {HEAD: shape}  # A tied weight may be stored under either name.
 
 
 def locate(
@@ -50,21 +104,13 @@ def locate(
     found = {}
     used: set[str] = set()
     for name, shape in shapes.items():
-        bare = name.partition(".")[2]  # files saved from the model without its head lack the prefix
-        tied = HEAD not in shapes and _EMBEDDING.search(name)  # then stored under either name
-        options = [{name: shape}, {} if bare in shapes else {bare: shape}]
-        options += [published_parts(name, shape, f) for f in ("gpt_neox", "mixtral", "qwen2_moe")]
-        options += [{HEAD: shape} if tied else {}]
-        for parts in options:
-            if not parts or not parts.keys() <= stored.keys():
-                continue
-            pieces = [stored[part] for part in parts]
-            fits = [piece.shape for piece in pieces] == list(parts.values())
-            joins = fits and pieces[0].shape != shape and len({p.dtype for p in pieces}) == 1
-            # The caller reports a piece that does not fit as a weight of the wrong shape.
-            found[name] = StoredTensor.join(pieces, shape) if joins else pieces[0]
+        if parts := next((c for c in _candidates(name, shapes) if c.keys() <= stored.keys()), None):
+            tensors = [stored[part] for part in parts]
+            fits = [tensor.shape for tensor in tensors] == list(parts.values())
+            stacks = fits and tensors[0].shape != shape and len({t.dtype for t in tensors}) == 1
+            # The caller reports a part that does not fit as a weight of the wrong shape.
+            found[name] = _stack(tensors, shape) if stacks else tensors[0]
             used |= parts.keys()
-            break
     return found, used
 
 
@@ -74,5 +120,6 @@ def has_own_head(found: Mapping[str, StoredTensor], stored: Mapping[str, StoredT
         return False
     head = stored[HEAD]
     twins = [t for name, t in found.items() if _EMBEDDING.search(name) and t.shape == head.shape]
-    sample = range(min(64, *head.shape[:1])) if head.shape else None  # training changes every row
+    # Training changes every row, so the first few tell the two apart.
+    sample = range(min(64, *head.shape[:1])) if head.shape else None
     return bool(twins) and not any(t.read(sample).equal(head.read(sample)) for t in twins)

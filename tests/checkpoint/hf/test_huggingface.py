@@ -22,7 +22,7 @@ from yafsdp.checkpoint import (
     training_state,
     write_model_files,
 )
-from yafsdp.checkpoint.hf import exporter
+from yafsdp.checkpoint.hf import exporter, weight_names
 
 SMALL = {
     "vocab_size": 67,
@@ -111,6 +111,24 @@ def test_a_round_trip_keeps_logits_ties_and_rope(ranks, tmp_path, monkeypatch, f
     tied = exported.get_input_embeddings().weight is exported.get_output_embeddings().weight
     assert tied == original.config.tie_word_embeddings
     assert exported.generation_config.eos_token_id == 2
+
+
+@pytest.mark.parametrize("family", ["mixtral", "olmoe", "qwen2_moe", "qwen3_moe"])
+def test_transformers_rules_give_the_published_names_of_experts(family):
+    mlp, matrices = "mlp", ["gate_proj", "up_proj", "down_proj"]
+    if family == "mixtral":
+        mlp, matrices = "block_sparse_moe", ["w1", "w3", "w2"]
+    weights = {
+        "experts.gate_up_proj": (1, 6, 4),
+        "experts.down_proj": (1, 4, 3),
+        "gate.weight": (1, 4),
+    }
+    parts = {}
+    for name, shape in weights.items():
+        parts |= weight_names.published_parts(f"a.mlp.{name}", shape, family)
+    experts = [f"a.{mlp}.experts.0.{matrix}.weight" for matrix in matrices]
+    assert list(parts) == [*experts, f"a.{mlp}.gate.weight"]
+    assert list(parts.values()) == [(3, 4), (3, 4), (4, 3), (1, 4)]
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
