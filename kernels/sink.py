@@ -52,10 +52,7 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
         return F.linear(x, weight)
     # Activation checkpointing stops recomputing once its last tensor is saved, and a Function saves
     # only after its forward. With the matmul outside it, a block's last matmul is not repeated.
-    out = _Linear.apply(x, weight, sink)
-    with torch.no_grad():
-        out.data = F.linear(x, weight)
-    return out
+    return _Product.apply(_Linear.apply(x, weight, sink), (x, weight))
 
 
 def embedding(tokens: Tensor, weight: Tensor) -> Tensor:
@@ -80,7 +77,7 @@ class _Upcast(torch.autograd.Function):
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, sink: Sink) -> Tensor:
-        """Returns a one-element placeholder of the output's shape, whose data `linear` replaces."""
+        """Returns a one-element placeholder of the output's shape, for `_Product` to replace."""
         ctx.save_for_backward(x, weight)
         ctx.sink = sink
         return x.new_empty_strided((*x.shape[:-1], weight.shape[0]), (0,) * x.dim())
@@ -93,6 +90,18 @@ class _Linear(torch.autograd.Function):
             grad, x = grad.reshape(-1, weight.shape[0]), x.reshape(-1, weight.shape[1])
         out = sink_buffer(ctx.sink)
         return grad_x, grad.T @ x if out is None else torch.mm(grad.T, x, out=out), None
+
+
+class _Product(torch.autograd.Function):
+    """Computes `_Linear`'s output. The operands come in a tuple, which autograd does not see."""
+
+    @staticmethod
+    def forward(ctx: Any, placeholder: Tensor, operands: tuple[Tensor, Tensor]) -> Tensor:
+        return F.linear(*operands)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
 
 
 class _Embedding(torch.autograd.Function):

@@ -15,8 +15,6 @@ from torch.utils._foreach_utils import _foreach_supported_types as _utility_fore
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from yafsdp.engine.topology import shard_index
-
 __all__ = ["tree_leaves", "tree_map_only"]
 
 OpOverload = torch._ops.OpOverload
@@ -46,19 +44,14 @@ tensor_grad: Any = vars(torch._C.TensorBase)["grad"]
 class Rows(Shard):
     """Shard(0) with uneven pieces, in the form in which torch's state-dict helpers ask for them."""
 
-    def __init__(self, bounds: Sequence[int], nodes: int = 1) -> None:
+    def __init__(self, bounds: Sequence[int]) -> None:
         super().__init__(0)
-        self.bounds, self.nodes = bounds, nodes
-
-    def __hash__(self) -> int:
-        # Keeps DTensor's caches from exchanging the labels of shards that are ordered differently.
-        return super().__hash__() + getattr(self, "nodes", 1) - 1
+        self.bounds = bounds
 
     def _local_shard_size_and_offset(
         self, curr_local_size: int, num_chunks: int, rank: Any
     ) -> tuple[int, Any]:
-        shard = shard_index(rank, num_chunks, self.nodes)
-        return self.bounds[shard + 1] - self.bounds[shard], self.bounds[shard]
+        return self.bounds[rank + 1] - self.bounds[rank], self.bounds[rank]
 
 
 def make_wrapper(cls: type, shape: Sequence[int], like: torch.Tensor) -> Any:
@@ -156,6 +149,18 @@ def rank_table(mesh: DeviceMesh) -> list[list[int]]:
     """The ranks of each group along the mesh's last dimension, also under fake tensors."""
     with _disable_current_modes():
         return mesh.mesh.reshape(-1, mesh.size(mesh.ndim - 1)).tolist()
+
+
+def mesh_like(mesh: DeviceMesh, table: list[list[int]], shards: dist.ProcessGroup) -> DeviceMesh:
+    """`mesh` with another `rank_table`, and with `shards` as the group of its last dimension."""
+    kind, names = mesh.device_type, mesh.mesh_dim_names
+    with _disable_current_modes():
+        if mesh.ndim == 1:
+            return DeviceMesh.from_group(shards, kind, mesh_dim_names=names)
+        groups = [mesh.get_group(0), shards]
+        return DeviceMesh.from_group(
+            groups, kind, table, mesh_dim_names=names or ("replicate", "shard")
+        )
 
 
 def lacks_priority(group: dist.ProcessGroup, device: torch.device) -> bool:

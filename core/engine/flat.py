@@ -32,7 +32,7 @@ class FlatParamGroup(FlatViews):
         self.name = ""
         # Whether units under several roots compute with it, each root with a reducer of its own.
         self.shared = False
-        mesh = settings.mesh
+        mesh = settings.groups.mesh
         shapes = tuple(tuple(original.shape) for original in originals)
         super().__init__(plan_layout(shapes, mesh.size(mesh.ndim - 1)), settings)
         if (padding := self.layout.numel - sum(self.layout.numels)) > max(
@@ -44,8 +44,7 @@ class FlatParamGroup(FlatViews):
                 "2-D mesh",
                 stacklevel=5,
             )
-        indices, nodes = range(len(shapes)), settings.groups.topology.first_hop_nodes
-        self.splits = [RowSplit(mesh, self.layout.bounds(index), nodes) for index in indices]
+        self.splits = [RowSplit(mesh, self.layout.bounds(index)) for index in range(len(shapes))]
         self.sites: list[list[Site]] = [[] for _ in originals]
         self.parameters: list[ShardedTensor] = []
         # What the modules hold in place of the sharded parameters: during a call, and after one.

@@ -18,16 +18,21 @@ from torch.distributed.device_mesh import DeviceMesh
 from yafsdp.engine import compat
 from yafsdp.engine.topology import Topology, shard_index, topology_of
 
-# By the mesh's group: the groups derived from it, and what its ranks know of their nodes.
+# By the mesh's group: the groups and meshes derived from it, and the size of its ranks' nodes.
 _derived: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, ...], dist.ProcessGroup]]
 _derived = weakref.WeakKeyDictionary()
 _node_sizes: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[object, int | None]]
 _node_sizes = weakref.WeakKeyDictionary()
+_ordered_meshes: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, DeviceMesh]]
+_ordered_meshes = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
 class Groups:
     topology: Topology
+    # The mesh of the sharded tensors. It lists the ranks in the order of their shards, so that a
+    # DTensor which a program makes from a parameter's rows and its `device_mesh` is right.
+    mesh: DeviceMesh
     shards: dist.ProcessGroup  # in the order of the shards
     replicas: dist.ProcessGroup | None
     # For two hops: this rank's node, and the ranks of its local index on all nodes.
@@ -56,7 +61,23 @@ def groups_of(mesh: DeviceMesh, device: torch.device) -> Groups:
     if mesh.ndim == 2 and mesh.size(0) > 1:
         replicas = mesh.get_group(0)
         replicas = _subgroup(replicas, dist.get_process_group_ranks(replicas), device)
-    return Groups(topology, shards, replicas, hops)
+    if nodes > 1:
+        table = [[row[each] for each in in_order] for row in compat.rank_table(mesh)]
+        made, key = (
+            _ordered_meshes.setdefault(parent, {}),
+            repr((table, mesh.mesh_dim_names, device)),
+        )
+        if key not in made:
+            made[key] = compat.mesh_like(mesh, table, shards)
+        mesh = made[key]
+    else:
+        _ordered_meshes.pop(parent, None)
+    return Groups(topology, mesh, shards, replicas, hops)
+
+
+def is_reordered(group: dist.ProcessGroup) -> bool:
+    """Whether the ranks of a mesh's group hold their shards in another order than the group's."""
+    return group in _ordered_meshes
 
 
 def consecutive_group(mesh: DeviceMesh, size: int, device: torch.device) -> dist.ProcessGroup:

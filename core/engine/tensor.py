@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from yafsdp.engine import compat
-from yafsdp.engine.topology import shard_index
+from yafsdp.engine.groups import is_reordered
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,7 @@ class RowSplit:
     """Which rows each rank of a mesh's last dimension holds. With no bounds, it is replicated."""
 
     mesh: DeviceMesh
-    bounds: tuple[int, ...] | None = None  # in the order of the shards
-    nodes: int = 1  # decides which rank holds which shard; see Note [Two hops]
+    bounds: tuple[int, ...] | None = None
 
     @functools.cached_property
     def rows(self) -> range:
@@ -28,8 +27,7 @@ class RowSplit:
 
     def rows_of(self, rank: int) -> range:
         assert self.bounds is not None
-        shard = shard_index(rank, len(self.bounds) - 1, self.nodes)
-        return range(self.bounds[shard], self.bounds[shard + 1])
+        return range(self.bounds[rank], self.bounds[rank + 1])
 
     @property
     def group(self) -> dist.ProcessGroup:
@@ -180,9 +178,7 @@ class ShardedTensor(compat.DistributedTensor):
     @property
     def placements(self) -> tuple[Placement, ...]:
         bounds = self.split_rule.bounds
-        # torch cuts what it loads into a meta tensor by these, and `whole_of` joins it again.
-        nodes = 1 if self.is_meta else self.split_rule.nodes
-        last = Replicate() if bounds is None else compat.Rows(bounds, nodes)
+        last = Replicate() if bounds is None else compat.Rows(bounds)
         return (*[Replicate()] * (self.device_mesh.ndim - 1), last)
 
     def to_local(self) -> torch.Tensor:
@@ -234,7 +230,7 @@ class ShardedTensor(compat.DistributedTensor):
         split = self.split_rule
         rows = None if split.bounds is None else (self.rows.start, self.rows.stop)
         local, shape = self.piece().clone(), tuple(self.shape)
-        return _unpickle, (local, shape, split.mesh, split.bounds, rows, split.nodes)
+        return _unpickle, (local, shape, split.mesh, split.bounds, rows)
 
     def __tensor_flatten__(self) -> tuple[list[str], RowSplit]:
         return ["_local_tensor"], self.split_rule
@@ -302,25 +298,33 @@ def whole_of(tensor: torch.Tensor) -> torch.Tensor:
     if type(last) not in (Shard, compat.Rows) or not last.is_shard(0) or set(outer) - {Replicate()}:
         return detached.full_tensor()
     # When torch loads into a model on the meta device, it labels our uneven pieces Shard(0).
-    local, group, nodes = detached.to_local(), RowSplit(mesh).group, getattr(last, "nodes", 1)
+    local, group = detached.to_local(), RowSplit(mesh).group
     counts = torch.zeros(group.size(), dtype=torch.int64, device=mesh.device_type)
-    counts[shard_index(group.rank(), group.size(), nodes)] = len(local)
+    counts[group.rank()] = len(local)
     dist.all_reduce(counts, group=group)
-    split = RowSplit(mesh, (0, *counts.cumsum(0).tolist()), nodes)
-    return ShardedTensor(local, tensor.shape, split).whole()
+    bounds, chunk = (0, *counts.cumsum(0).tolist()), -(-len(tensor) // group.size())
+    even = tuple(min(rank * chunk, len(tensor)) for rank in range(len(bounds)))
+    if bounds != even and is_reordered(group):
+        raise ValueError(
+            "a DTensor holds a parameter's local rows, but on a mesh that lists the ranks in "
+            "another order than their rows; give from_local the parameter's own device_mesh"
+        )
+    return ShardedTensor(local, tensor.shape, RowSplit(mesh, bounds)).whole()
 
 
 # Users' saved state dicts name this function by its module, so it must not move.
 def _unpickle(
-    local: torch.Tensor, shape: Any, mesh: DeviceMesh, bounds: Any, rows: Any, nodes: int = 1
+    local: torch.Tensor, shape: Any, mesh: DeviceMesh, bounds: Any, rows: Any
 ) -> ShardedTensor:
-    split = RowSplit(mesh, bounds, nodes)
-    if rows is not None and rows != (split.rows.start, split.rows.stop):
+    # The mesh's groups may not exist yet, if the model is sharded after its state is read.
+    rank = dist.get_rank()
+    place = next(row.index(rank) for row in compat.rank_table(mesh) if rank in row)
+    if rows is not None and rows != tuple(bounds[place : place + 2]):
         raise ValueError(
-            f"rank {dist.get_rank()} was given another rank's part of a sharded tensor; "
+            f"rank {rank} was given another rank's part of a sharded tensor; "
             "save sharded state with torch.distributed.checkpoint"
         )
-    return ShardedTensor(local, shape, split)
+    return ShardedTensor(local, shape, RowSplit(mesh, bounds))
 
 
 compat.allow_foreach(ShardedTensor)

@@ -9,7 +9,7 @@ fp32 carries fp32. Two hops send one buffer a node, in the compute dtype:
 
 Local rank l gets the l-th stretch of the buffer in the first hop, and node n the n-th piece of
 that in the second. So the rank holds shard l * nodes + n, and neither hop needs a reordering copy.
-The group that gathers lists its ranks in the same order.
+The group that gathers, and the sharded tensors' mesh, list their ranks in the same order.
 """
 
 import itertools

@@ -102,7 +102,7 @@ class AdamW(torch.optim.Optimizer):
         for flat in flats:
             known = flat.gradients.known_sq_norms()
             if known is not None and all(id(p) in ours or p.grad is None for p in flat.parameters):
-                squares.setdefault(flat.settings.mesh, []).extend(known)
+                squares.setdefault(flat.settings.groups.mesh, []).extend(known)
                 counted.update(map(id, flat.parameters))
         for parameter in active:
             mesh = parameter.device_mesh if isinstance(parameter, ShardedTensor) else None

@@ -1,5 +1,6 @@
 """Across nodes: the two-hop reduction, and the order of shards that it needs."""
 
+import contextlib
 import copy
 import functools
 import io
@@ -11,6 +12,8 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 import yafsdp
 from tests.engine import hostile
@@ -247,6 +250,44 @@ def state_in_shard_order(folder):
 
 def test_state_is_saved_and_loaded_in_the_order_of_the_shards(ranks, tmp_path):
     ranks.run(4, on_two_rank_nodes, state_in_shard_order, tmp_path)
+
+
+def sgd_on_local_rows(nodes, replicas):
+    """As optimizers for FSDP2 are written: compute on `to_local()`, and wrap with `from_local`."""
+    torch.manual_seed(0)
+    twin = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(3)))
+    shape = (replicas, 4) if replicas > 1 else (4,)
+    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
+    with on_nodes_of(4 // nodes):
+        model = yafsdp.fully_shard(copy.deepcopy(twin), mesh=mesh)
+    inputs = torch.randn(8, 64)
+    for each in (model, twin):
+        each(inputs).square().mean().backward()
+
+    def wrapped(tensor, on):
+        local, sizes = tensor.to_local().clone(), {"shape": tensor.shape, "stride": tensor.stride()}
+        return DTensor.from_local(local, on, tensor.placements, **sizes)
+
+    with torch.no_grad():
+        for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+            assert ours.device_mesh["shard"].size() == 4
+            ours.sub_(10 * wrapped(ours.grad, ours.device_mesh))
+            theirs.sub_(10 * theirs.grad)
+        assert_same(model, twin)
+        # torch's own chunks on the program's mesh are in that mesh's order.
+        weight, placements = model[1].weight, [Replicate(), Shard(0)][-len(shape) :]
+        weight.copy_(distribute_tensor(twin[0].weight, mesh, placements))
+        torch.testing.assert_close(weight.full_tensor(), twin[0].weight)
+        refusal = pytest.raises(ValueError, match="the parameter's own device_mesh")
+        with refusal if nodes > 1 else contextlib.nullcontext():
+            weight.sub_(wrapped(weight.grad, mesh))
+
+
+@pytest.mark.parametrize(
+    ("nodes", "replicas"), [(1, 1), (2, 1), pytest.param(2, 2, marks=pytest.mark.slow)]
+)
+def test_a_dtensor_made_from_local_rows_has_them_in_their_places(ranks, nodes, replicas):
+    ranks.run(4 * replicas, sgd_on_local_rows, nodes, replicas)
 
 
 def quantized():

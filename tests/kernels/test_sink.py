@@ -1,7 +1,9 @@
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
 from yafsdp import kernels
@@ -98,3 +100,19 @@ def test_a_recomputation_stops_before_its_last_product(offered):
 
     torch.testing.assert_close(flops(kernels.linear), flops(F.linear), rtol=0, atol=0)
     assert flops(kernels.linear)[0] == (1 + 4) * 2 * 8**3
+
+
+def test_selective_checkpointing_notices_a_write_to_a_product_that_it_kept():
+    weight = torch.randn(5, 4, requires_grad=True)
+    weight.grad_sink = lambda: None
+    keeping_products = functools.partial(
+        create_selective_checkpoint_contexts, [torch.ops.aten.mm.default]
+    )
+    out = checkpoint(
+        lambda x: kernels.linear(x, weight).mul_(3).square(),
+        torch.randn(2, 4),
+        use_reentrant=False,
+        context_fn=keeping_products,
+    )
+    with pytest.raises(RuntimeError, match="has been mutated"):
+        out.sum().backward()
