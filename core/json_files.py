@@ -1,12 +1,13 @@
 """Reads JSON files that may be damaged, huge or in any UTF encoding. This module loads no torch."""
 
+import io
 import json
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-Opener = Callable[[Path], BinaryIO]
+Opener = Callable[[Path], io.BufferedIOBase]
 # The largest real file, the tensor index of a 70B model on 256 ranks, takes about 4 MB.
 MAX_BYTES = 512 * 2**20
 

@@ -5,6 +5,7 @@ No other module touches a checkpoint's files, so another kind of storage is adde
 
 import contextlib
 import hashlib
+import io
 import json
 import os
 import shutil
@@ -51,7 +52,7 @@ def create(path: Path) -> Iterator[ChecksumStream]:
         raise
 
 
-def open_file(path: Path) -> BinaryIO:
+def open_file(path: Path) -> io.BufferedIOBase:
     return path.open("rb")
 
 
@@ -110,7 +111,7 @@ def file_size(path: Path) -> int:
 
 def checksum(path: Path) -> str:
     with open_file(path) as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def is_plain_name(name: Any) -> bool:

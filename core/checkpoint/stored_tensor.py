@@ -81,7 +81,7 @@ def _read_into(target: torch.Tensor, piece: Piece, starts: Sequence[int]) -> Non
         # A memory map would also pull in the neighbouring pages, which are other ranks' data.
         with storage.open_file(piece.path) as file:
             file.seek(piece.offset + first * target.itemsize)
-            if file.readinto(raw_bytes(span)) != span.nbytes:  # type: ignore[attr-defined]
+            if file.readinto(raw_bytes(span)) != span.nbytes:
                 raise CheckpointError(f"{piece.path} ends in the middle of a tensor")
     except OSError as error:
         raise CheckpointError(f"cannot read {piece.path}: {error.strerror}") from None

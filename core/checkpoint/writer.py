@@ -55,7 +55,7 @@ class _OneFile(FileSystem):
     def exists(self, path: Any) -> bool:
         return False
 
-    def _ignore(self, *paths: Any) -> None:
+    def _ignore(self, *args: Any, **kwargs: Any) -> None:
         """The stream has its final name already, and `storage.create` syncs and closes it."""
 
     flush = close = rename = _ignore
