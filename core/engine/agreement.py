@@ -66,7 +66,7 @@ class RankAgreement:
     def diverging_rank(self) -> str | None:
         """What a rank that stayed out of a failed collective was about to do, if there is one."""
         key = f"{self._votes}/first"
-        with contextlib.suppress(RuntimeError):  # the store may have died with a peer
+        with contextlib.suppress(RuntimeError):  # The store may have died with a peer.
             if self._store is not None and self._store.check([key]):
                 rank, _, lines = json.loads(self._store.get(key))
                 return f"rank {rank} {lines[0]}"

@@ -36,7 +36,7 @@ _RANDOM_FILLS = {
 def dispatch(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     first = args[0]
     if op in (aten.detach.default, aten.alias.default):
-        with torch.inference_mode(first.is_inference()):  # a view is of its base's kind
+        with torch.inference_mode(first.is_inference()):  # A view must match its base in this.
             return first.alias()
     if op is aten.copy_.default and _is_split(first) and not _same_split(first, args[1]):
         first.write_piece(first.split_rule.cut(whole_of(args[1]).expand(first.shape)))
@@ -162,7 +162,7 @@ class _WriteBack:
         self._origin, self._whole = origin, whole
 
     def catch_up(self) -> None:
-        """Before a write: takes in what others have written since the view was made."""
+        """Takes in what others have written since the view was made, before a write."""
         if isinstance(earlier := self._origin.observer, _WriteBack):
             earlier.catch_up()
         self._whole.copy_(self._origin.whole())

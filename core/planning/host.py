@@ -32,7 +32,7 @@ def host_memory(model: Sharded, reference: Sharded | None, machine: Machine) -> 
     for each in (model, reference):
         if each and each.offloaded:
             blocks = list(_offloaded_blocks(each))
-            offloaded += size * (sum(blocks) + each.optimizer_bytes)  # the moments are not pinned
+            offloaded += size * (sum(blocks) + each.optimizer_bytes)  # Moments are not pinned.
             rounding += size * (sum(map(pinned_bytes, blocks)) - sum(blocks))
 
     def fullest_node(pinned: bool) -> int:
@@ -42,7 +42,7 @@ def host_memory(model: Sharded, reference: Sharded | None, machine: Machine) -> 
         return max(sum(by_rank[first : first + size]) for first in range(0, len(by_rank), size))
 
     snapshot = fullest_node(pinned=False)
-    if model.cuda and not model.offloaded:  # only a copy from a GPU goes to pinned memory
+    if model.cuda and not model.offloaded:  # Only a copy from a GPU goes to pinned memory.
         rounding += fullest_node(pinned=True) - snapshot
     return HostMemory(offloaded, snapshot, rounding)
 
@@ -59,7 +59,7 @@ def _offloaded_blocks(model: Sharded) -> Iterator[int]:
 
 
 def _snapshot_bytes(model: Sharded, pinned: bool) -> list[int]:
-    """For each shard. Its rank has a buffer for its rows of each saved tensor.
+    """The snapshot's size for each shard. A rank has a buffer for its rows of each tensor.
 
     Frozen weights have none: they are written from where they lie.
     """

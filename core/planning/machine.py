@@ -31,7 +31,7 @@ class Gpu:
     link_bandwidth: float  # to the other GPUs of its node
     network_bandwidth: float  # to other nodes
     host_bandwidth: float
-    cuda: bool = True  # else a CPU rank, with the kernels' references and gloo
+    cuda: bool = True  # Otherwise it is a CPU rank, with the kernels' references and gloo.
 
 
 # The SXM parts, each with one network card. docs/planning.md gives the sources.
@@ -52,7 +52,7 @@ def recognise(device_name: str) -> Gpu | None:
     words = set(re.split(r"[ -]", device_name.lower()))
     if "a100" in words:
         return GPUS["a100-40gb" if "40gb" in words else "a100-80gb"]
-    slower = words & {"pcie", "nvl"}  # than the SXM part of that name
+    slower = words & {"pcie", "nvl"}  # These are slower than the SXM part of that name.
     return None if slower else next((GPUS[name] for name in GPUS if name in words), None)
 
 
@@ -109,7 +109,7 @@ class Machine:
         return near * piece / gpu.link_bandwidth, far * piece / gpu.network_bandwidth
 
     def delay_s(self, collective: Collective, group: Group) -> float:
-        """What a collective takes besides, while the links are free for others."""
+        """A collective's latency, during which its links are free for others."""
         return _rounds(collective) * (group.size - 1) * self.latency_s
 
 

@@ -158,7 +158,7 @@ class Plan:
 
     @property
     def fits(self) -> bool:
-        state = sum(self._state_bytes) - self.host_bytes  # often settles it, with no replay
+        state = sum(self._state_bytes) - self.host_bytes  # This often decides, with no replay.
         return state <= self.machine.gpu.memory_bytes and self.spare_bytes >= 0
 
     @functools.cached_property

@@ -95,7 +95,7 @@ class _Engine:
         nbytes: int,
         after: Issue | None = None,
     ) -> Issue:
-        """As `Collectives.issue` does. Returns the last call, which ends after the others."""
+        """Splits the call as `Collectives.issue` does, and returns the one that ends last."""
         layout = self._model.flats[flat].layout
         coalesced = self._model.cuda and collective in COALESCED
         for numel in [layout.shard_numel] if coalesced else layout.part_numels:

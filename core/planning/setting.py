@@ -36,7 +36,7 @@ class Setting:
 
     @property
     def tokens_per_step(self) -> int:
-        """With every example at its longest."""
+        """Every example counts as `seq_len` tokens long."""
         return self.global_batch_size * self.documents_per_sample * self.seq_len
 
     def micro_batches(self, ranks: int) -> tuple[int, int, int]:

@@ -41,7 +41,7 @@ class _Case(NamedTuple):
 
 
 def unit_costs(setting: Setting, samples: int, cuda: bool, sinks: bool) -> list[UnitCost]:
-    """For the embedding, each block and the head, on a micro-batch of the longest samples."""
+    """The costs of the embedding, each block and the head, on full-length samples."""
     spec, lora = setting.model, setting.lora
     has_reference = objective_class(setting.objective).has_reference
     llama = spec.llama or _similar_llama(spec)
@@ -85,7 +85,7 @@ def unit_costs(setting: Setting, samples: int, cuda: bool, sinks: bool) -> list[
 
 @functools.lru_cache(maxsize=16)
 def _similar_llama(spec: models.ModelSpec) -> models.LlamaConfig:
-    """For another family: a LLaMA as deep and wide, that multiplies a token by as many weights."""
+    """A LLaMA with the depth, width and FLOPs of another family's model."""
     model: Any = models.build(spec).hf
     text, layers = model.config.get_text_config(), max(1, count_blocks(spec))
     heads = -(-model.get_input_embeddings().weight.shape[1] // _HEAD_DIM)
@@ -168,5 +168,5 @@ def _trace(case: _Case, recompute: bool) -> list[tuple[Cost, Cost]]:
         tally.cost = costs[units[0]][0]
         with tally:
             model(tokens, tokens, bounds, case.seq_len, tokens).sum().backward()
-    tally.cost = Cost()  # what dies later is nobody's
+    tally.cost = Cost()  # Tensors that are freed later count for no unit.
     return list(costs.values())

@@ -54,7 +54,7 @@ def command(
         "--memory-gb-s": memory_gb_s,
         "--link-gb-s": link_gb_s,
         "--network-gbit": network_gbit,
-        "--price": price or None,  # may be 0
+        "--price": price or None,  # A price may be 0.
     }
     for flag, number in numbers.items():
         if number is not None and not 1e-3 <= number <= 1e9:
@@ -90,7 +90,7 @@ def command(
 def _load_torch() -> None:
     """Most of a plan's time goes on imports, which make millions of objects and no garbage."""
     gc.disable()
-    for name in ("torch._dynamo", "yafsdp.planning"):  # fake tensors bring in the compiler
+    for name in ("torch._dynamo", "yafsdp.planning"):  # Fake tensors import the compiler.
         importlib.import_module(name)
     gc.enable()
 

@@ -43,24 +43,24 @@ def _run(recipe: "Recipe", nproc: int | None, as_rank: bool) -> int:
     from yafsdp.launch.run import run_folder
 
     if as_rank:
-        ranks, leads, patient = int(os.environ["WORLD_SIZE"]), os.environ["RANK"] == "0", False
+        ranks, leads, waits = int(os.environ["WORLD_SIZE"]), os.environ["RANK"] == "0", False
     else:
         node = this_node(nproc)
-        ranks, leads, patient = node.world_size, node.index == 0, node.count > 1
+        ranks, leads, waits = node.world_size, node.index == 0, node.count > 1
     job = jobs.prepare_job(recipe, ranks, progress=leads)
-    bystander = contextlib.nullcontext(run_folder.Ending())
-    with run_folder.owned(job, ranks, patient=patient) if leads else bystander as ending:
+    not_owner = contextlib.nullcontext(run_folder.ExitStatus())
+    with run_folder.owned(job, ranks, wait_for_lock=waits) if leads else not_owner as status:
         if run_folder.is_finished(recipe):
             if leads:
                 print(f"{job.run_dir} has finished its steps; raise train.steps to continue it")
-            ending.code = 0
+            status.code = 0
         elif as_rank:
             from yafsdp.launch.process.ranks import init_ranks
             from yafsdp.launch.run.train import train
 
-            ending.code = train(job, init_ranks(recipe.train.timeout_s))
+            status.code = train(job, init_ranks(recipe.train.timeout_s))
         else:
-            ending.code = launch(
+            status.code = launch(
                 "yafsdp.launch.run.worker",
                 [],
                 stdin=job.to_json().encode(),
@@ -69,4 +69,4 @@ def _run(recipe: "Recipe", nproc: int | None, as_rank: bool) -> int:
                 progress=lambda: getattr(jobs.last_checkpoint(recipe), "step", 0),
                 finished=lambda: run_folder.is_finished(recipe),
             )
-    return ending.code
+    return status.code

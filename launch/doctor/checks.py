@@ -28,7 +28,7 @@ from yafsdp.parallel.dims import ParallelDims
 
 MIN_SHARED_MEMORY = 2**30
 SLOW_SHARE = 0.5  # of the median rank's bandwidth
-VISIBLE_WITHIN_S = 10.0  # a network file system may show a new file late
+VISIBLE_WITHIN_S = 10.0  # A network file system may show a new file late.
 _LASTING_ERRORS = (
     errno.EACCES,
     errno.EPERM,
@@ -71,7 +71,7 @@ def _name(ranks: list[int], hosts: list[str]) -> str:
 
 
 def _merge(by_rank: list[Finding], hosts: list[str]) -> list[Finding]:
-    """What most ranks found, then each exception with the ranks that it concerns."""
+    """The most common finding, and then each other one with the ranks that had it."""
     groups: dict[Finding, list[int]] = {}
     for rank, finding in enumerate(by_rank):
         groups.setdefault(finding, []).append(rank)
@@ -135,7 +135,7 @@ def _attention(device: torch.device, brief: bool) -> Finding:
         actual = attend(q, q, q, Packing(64, bounds, 40, backend))
         expected = attend(values, values, values, Packing(64, bounds, 40, "sdpa"))
         torch.testing.assert_close(actual.float(), expected, atol=0.05, rtol=0.05)
-    except Exception as error:  # an import, a compiler or a driver: any is the finding
+    except Exception as error:  # A failed import, compiler or driver is the finding.
         text = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
         # A run may have chosen another back end, and so must not be stopped.
         return Finding("attention", text, "warn" if brief else "ERROR")
@@ -221,7 +221,7 @@ def check_job(dims: ParallelDims, folder: str | Path, *, brief: bool = True) -> 
     findings = examine(dims.device, Path(folder).expanduser(), dims.node_size, brief=brief)
     if dist.get_rank() == 0:
         print(*findings, sep="\n", flush=True)
-    dist.all_reduce(torch.zeros(1))  # a rank that raised first would cut the report short
+    dist.all_reduce(torch.zeros(1))  # A rank that raised first would cut the report short.
     for level, kind in (("FAIL", UsageError), ("ERROR", JobError)):
         for finding in findings:
             if finding.level == level:

@@ -1,4 +1,4 @@
-"""All that is settled before a rank starts: the model, the data, and whether they fit the run."""
+"""Checks and prepares a job before any rank starts: its model, its data, and any resume."""
 
 import json
 from dataclasses import dataclass
@@ -71,7 +71,7 @@ def fixed_settings(recipe: Recipe, spec: models.ModelSpec) -> dict[str, Any]:
         **(lora or {}),
         **{f"model.config.{key}": value for key, value in config.items()},
     }
-    return dict(json.loads(json.dumps(settings)))  # as it will be read back
+    return dict(json.loads(json.dumps(settings)))  # These are the values as JSON gives them back.
 
 
 def check_resume(
@@ -108,6 +108,6 @@ def prepare_job(recipe: Recipe, world_size: int, *, progress: bool = True) -> Jo
         held_out = data.prepare(evaluation, spec.vocab_size, progress, tokenizer)
     if last:
         check_resume(last.meta, recipe, spec, corpus)
-    elif spec.source:  # so that no rank waits for a download, or asks the hub again
+    elif spec.source:  # Download now, so that no rank waits for the hub.
         spec = models.from_hf_config(spec.hf_config, str(spec.weights_folder()))
     return Job(recipe, spec, corpus, held_out)

@@ -1,4 +1,4 @@
-"""The duties of the one process that owns a run's folder: its lock, its files and its tracking."""
+"""Locks a run's folder, writes its files and starts its tracking. One process does this."""
 
 import contextlib
 import importlib.metadata
@@ -81,7 +81,7 @@ def _write_files(job: Job) -> None:
         if fresh:
             (folder / METRICS_FILE).unlink(missing_ok=True)
             if record.exists() and record.read_text("utf-8") != text:
-                (folder / TRACKING_FILE).unlink(missing_ok=True)  # a new recipe is a new run
+                (folder / TRACKING_FILE).unlink(missing_ok=True)  # A new recipe is a new run.
         record.write_text(text, "utf-8")
     except OSError as error:
         raise JobError(f"cannot write {record}: {error.strerror}") from None
@@ -89,11 +89,11 @@ def _write_files(job: Job) -> None:
         _write_model_files(job)
 
 
-def _lock(job: Job, stack: contextlib.ExitStack, patient: bool) -> None:
+def _lock(job: Job, stack: contextlib.ExitStack, wait_for_lock: bool) -> None:
     try:
         stack.enter_context(checkpoint.lock_run(job.run_dir))
     except checkpoint.CheckpointError as busy:
-        if not (patient and os.access(job.run_dir, os.W_OK)):
+        if not (wait_for_lock and os.access(job.run_dir, os.W_OK)):
             raise
         # The holder may be this node's own predecessor, still saving or not yet known to be dead.
         wait_s = job.recipe.train.join_timeout_s
@@ -104,31 +104,31 @@ def _lock(job: Job, stack: contextlib.ExitStack, patient: bool) -> None:
             raise JobError(str(still_busy)) from None
 
 
-class Ending:
+class ExitStatus:
     """The owner sets `code` to the run's exit code."""
 
     code = EXIT_FAILED
 
 
 @contextlib.contextmanager
-def owned(job: Job, world_size: int, *, patient: bool = False) -> Iterator[Ending]:
-    """Holds the run's folder and tracks the run. `patient` waits for a holder to go."""
+def owned(job: Job, world_size: int, *, wait_for_lock: bool = False) -> Iterator[ExitStatus]:
+    """Holds the run's folder and tracks the run. `wait_for_lock` waits for a holder to go."""
     with contextlib.ExitStack() as stack:
-        _lock(job, stack, patient)
-        finished, ending = is_finished(job.recipe), Ending()
+        _lock(job, stack, wait_for_lock)
+        finished, status = is_finished(job.recipe), ExitStatus()
         if not finished:
             _write_files(job)
-            _introduce(job)
+            _print_summary(job)
         if job.recipe.tracking.enabled:
             tracker = _tracker(job, world_size)
             print(tracker.hint(), flush=True)
             if not (finished and tracker.delivered):
                 tracker.start()
-                stack.callback(lambda: tracker.close(_STATUS.get(ending.code, "FAILED")))
-        yield ending
+                stack.callback(lambda: tracker.close(_STATUS.get(status.code, "FAILED")))
+        yield status
 
 
-def _introduce(job: Job) -> None:
+def _print_summary(job: Job) -> None:
     for note in job.spec.notes:
         print(f"note: {note}")
     ids = job.spec.vocab_size
