@@ -9,13 +9,12 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.tensor import DTensor
 
 from yafsdp.checkpoint import storage
 from yafsdp.checkpoint.commit import commit, prune, remove_leftovers
 from yafsdp.checkpoint.errors import SaveError
 from yafsdp.checkpoint.manifest import Manifest, first_whole, read_manifest, step_folders
-from yafsdp.checkpoint.planner import Pieces, SavePlanner, layout_of, local_piece
+from yafsdp.checkpoint.planner import Pieces, SavePlanner, layout_of, local_piece, sharding_of
 from yafsdp.checkpoint.rank_group import RankGroup
 from yafsdp.checkpoint.reader import Checkpoint
 from yafsdp.checkpoint.snapshot import Snapshots, fence
@@ -133,7 +132,7 @@ class Checkpointer:
     def _make_plan(self, tensors: Mapping[str, torch.Tensor]) -> None:
         """Gives each piece to one of the ranks that hold it. Rank 0 writes the plain tensors."""
         rank, planner = self._ranks.rank, SavePlanner()
-        offered = {n: t for n, t in tensors.items() if rank == 0 or isinstance(t, DTensor)}
+        offered = {n: t for n, t in tensors.items() if rank == 0 or sharding_of(t)}
         offered |= random_state(rank)
 
         def assign(offers: list[dcp.SavePlan]) -> list[dcp.SavePlan]:

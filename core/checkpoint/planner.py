@@ -40,15 +40,16 @@ class SavePlanner(dcp.DefaultSavePlanner):
         return self._pieces[index]
 
 
+def sharding_of(tensor: torch.Tensor) -> Any:
+    """How a tensor is spread over the ranks, or None for a plain tensor."""
+    if isinstance(tensor, ShardedTensor):
+        return tensor.split_rule
+    return (tensor.device_mesh, tensor.placements) if isinstance(tensor, DTensor) else None
+
+
 def layout_of(tensors: Mapping[str, torch.Tensor]) -> list[tuple[Any, ...]]:
     """Everything that a plan depends on. It changes on all ranks or on none."""
-
-    def sharding(tensor: torch.Tensor) -> Any:
-        if isinstance(tensor, ShardedTensor):
-            return tensor.split_rule
-        return isinstance(tensor, DTensor) and (tensor.device_mesh, tensor.placements)
-
-    return [(name, t.shape, t.dtype, is_frozen(t), sharding(t)) for name, t in tensors.items()]
+    return [(name, t.shape, t.dtype, is_frozen(t), sharding_of(t)) for name, t in tensors.items()]
 
 
 def local_piece(tensor: torch.Tensor, item: dcp.WriteItem) -> torch.Tensor:
