@@ -38,7 +38,11 @@ Advance = Callable[[float], None]
 
 @dataclass
 class Contents:
-    """What a pair of token files holds. `dropped` maps a reason to (count, first place)."""
+    """What a pair of token files holds.
+
+    `dropped` and `warnings` map a reason to a count of rows and the first one's place. A row with
+    a warning is still trained on.
+    """
 
     rows: int = 0
     tokens: int = 0
@@ -47,6 +51,7 @@ class Contents:
     max_id: int = 0
     max_id_place: str = ""
     dropped: dict[str, tuple[int, str]] = field(default_factory=dict)
+    warnings: dict[str, tuple[int, str]] = field(default_factory=dict)
 
     def drop(self, reason: str, place: str) -> None:
         count, first = self.dropped.get(reason, (0, place))

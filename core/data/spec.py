@@ -33,6 +33,7 @@ class DataSpec:
     columns: Mapping[str, str] = field(default_factory=dict)
     tokenizer: str = BYTES
     chat_template: str | None = None
+    special_tokens: Sequence[str] = ()
     held_out: bool = False
 
     @property
@@ -45,7 +46,7 @@ class DataSpec:
         return "data.eval_path" if self.held_out else "data.path"
 
     def load_tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self.tokenizer, self.chat_template)
+        return load_tokenizer(self.tokenizer, self.chat_template, self.special_tokens)
 
 
 def parse_sources(value: str | Path | Sequence[str | Path | Mapping[str, Any]]) -> list[Source]:

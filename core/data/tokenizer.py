@@ -154,11 +154,15 @@ def _byte_backend() -> Any:
     return backend
 
 
-def load_tokenizer(name: str | Path, chat_template: str | Path | None = None) -> Tokenizer:
+def load_tokenizer(
+    name: str | Path, chat_template: str | Path | None = None, special_tokens: Sequence[str] = ()
+) -> Tokenizer:
     """`name` is a Hugging Face folder, a hub id or "bytes"; `chat_template` is a Jinja file."""
-    if name == BYTES and chat_template is None:
+    if name == BYTES and chat_template is None and not special_tokens:
         return _ByteTokenizer()
     hf = _load_hf(os.path.expanduser(name))
+    if special_tokens:
+        hf.add_tokens(list(special_tokens), special_tokens=True)
     if chat_template is not None:
         try:
             hf.chat_template = Path(chat_template).expanduser().read_text(encoding="utf-8-sig")

@@ -33,8 +33,8 @@ def command(
     if workers:
         os.environ["RAYON_NUM_THREADS"] = str(workers)
     from yafsdp.data.convert import convert
-    from yafsdp.launch.recipe import specs
     from yafsdp.launch.recipe.loading import load_recipe
+    from yafsdp.launch.run.corpora import data_spec
 
     loaded = load_recipe(recipe, overrides or ())
     if out is None:
@@ -42,7 +42,7 @@ def command(
             typer.echo("\n".join(corpus.summary()))
         return
     prefix = (out.with_suffix("") if out.suffix in (".bin", ".idx") else out).expanduser()
-    spec = specs.data_spec(loaded)
+    spec = data_spec(loaded)
     contents = convert(spec, prefix)
     typer.echo(
         f"Wrote {contents.rows:,} documents, {contents.tokens:,} tokens to {prefix}.bin, "
@@ -54,12 +54,8 @@ def command(
 
 def fill_cache(recipe: "Recipe") -> tuple["Tokenizer", list["Corpus"]]:
     """The training data, then any held-out data, as `yafsdp train` will find them."""
-    from yafsdp import data
-    from yafsdp.launch.recipe import specs
+    from yafsdp.launch.recipe.specs import model_spec
+    from yafsdp.launch.run.corpora import prepare_corpora
 
-    wanted = [specs.data_spec(recipe)]
-    if recipe.data.eval_path:
-        wanted.append(specs.data_spec(recipe, held_out=True))
-    vocab_size = specs.model_spec(recipe).vocab_size
-    tokenizer = wanted[0].load_tokenizer()
-    return tokenizer, [data.prepare(spec, vocab_size, True, tokenizer) for spec in wanted]
+    tokenizer, *corpora = prepare_corpora(recipe, model_spec(recipe).vocab_size, progress=True)
+    return tokenizer, [corpus for corpus in corpora if corpus]

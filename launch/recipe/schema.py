@@ -47,14 +47,18 @@ class Model(Section):
     )
     path: Text | None = Field(
         default=None,
-        description="A Hugging Face folder or hub id, with its weights and tokenizer. "
-        "Give it instead of `name`.",
+        description="A Hugging Face folder or hub id, with its weights and tokenizer, or the "
+        "`output_dir` of an earlier run. Give it instead of `name`.",
     )
     config: dict[str, Any] = Field(
         default={},
         description="Entries of a Hugging Face `config.json` that replace the model's own, such "
         "as `{num_hidden_layers: 4}`. Alone, with a `model_type`, they describe any causal "
         "language model of transformers, with fresh weights.",
+    )
+    add_special_tokens: Annotated[list[Text], BeforeValidator(_listed)] = Field(
+        default=[],
+        description="New special tokens for the tokenizer. The embedding grows to fit them.",
     )
     attention: Text = Field(
         default="auto",
@@ -78,6 +82,8 @@ class Source(Section):
     path: Text
     weight: Annotated[float, Field(gt=0)] | None = None
     columns: dict[str, str] | None = None
+    split: Text | None = None
+    subset: Text | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -91,13 +97,21 @@ Sources = Annotated[list[Source], BeforeValidator(_listed)]
 class Data(Section):
     path: Sources = Field(
         default=[],
-        description="The training data: a file, folder or glob, or a list of them. Entries "
-        "written as `{path: ..., weight: ...}` are mixed by weight, and may have their own "
-        "`columns`. "
+        description="The training data: a file, folder, glob or hub data set, or a list of them. "
+        "Entries written as `{path: ..., weight: ...}` are mixed by weight, and may have their own "
+        "`columns`, `split` and `subset`. "
         f"`{STDLIB_CORPUS}` is the source text of Python's standard library.",
     )
     eval_path: Sources = Field(
         default=[], description="Held-out data, in the same forms as `path`."
+    )
+    eval_fraction: Fraction = Field(
+        default=0, description="The share of the rows of `path` that is held out, by `train.seed`."
+    )
+    phase: Size = Field(
+        default=1,
+        description="Raise it to go on with another `path` or `seq_len`. The optimizer's state "
+        "and the position in each source are kept.",
     )
     columns: dict[str, str] = Field(
         default={},
@@ -126,6 +140,9 @@ class Data(Section):
 class Train(Section):
     steps: Size = Field(
         default=1000, description="Optimizer steps. Raising it continues a finished run."
+    )
+    epochs: Annotated[float, Field(gt=0, le=1e6)] | None = Field(
+        default=None, description="Passes over the data. Give it instead of `steps`."
     )
     global_batch_size: Size = Field(
         default=256,
@@ -177,8 +194,17 @@ class Optim(Section):
     warmup_steps: Count = Field(
         default=0, description="Steps over which the rate rises linearly to `lr`."
     )
-    schedule: Annotated[Literal["cosine", "linear", "constant"], _ANY_CASE] = Field(
-        default="cosine", description="How the rate decays after the warm-up."
+    warmup_ratio: Annotated[float, Field(ge=0, le=1)] | None = Field(
+        default=None,
+        description="The warm-up as a share of `decay_steps`. Give it instead of `warmup_steps`.",
+    )
+    schedule: Annotated[Literal["cosine", "linear", "constant", "wsd"], _ANY_CASE] = Field(
+        default="cosine",
+        description="How the rate decays after the warm-up. `wsd` holds it, and lowers it "
+        "linearly at the end.",
+    )
+    decay_ratio: Annotated[float, Field(ge=0, le=1)] = Field(
+        default=0.1, description="The last share of `decay_steps`, in which `wsd` lowers the rate."
     )
     decay_steps: Size | None = Field(
         default=None, description="The step at which the decay ends. The default is `train.steps`."
@@ -241,6 +267,11 @@ class Lora(Section):
         description="The linear layers that get adapters, such as `[q_proj, v_proj]`. The "
         "default is all of those in the blocks.",
     )
+    train_embeddings: bool = Field(
+        default=False,
+        description="Also train the embedding and the output head in full, so that the model can "
+        "learn tokens that its base never saw.",
+    )
 
 
 class Dpo(Section):
@@ -254,7 +285,20 @@ class Checkpoint(Section):
         default=100,
         description="Steps between checkpoints; the last step is always saved. 0 is only it.",
     )
+    every_minutes: Annotated[float, Field(gt=0, le=1e6)] | None = Field(
+        default=None, description="Also save once this many minutes have passed since a save."
+    )
     keep: Size = Field(default=3, description="The number of newest checkpoints that are kept.")
+    keep_every: Count = Field(
+        default=0, description="Also save and keep for good each step that this number divides."
+    )
+    keep_best: bool = Field(
+        default=False, description="Also save and keep the step with the lowest held-out loss."
+    )
+    dir: Text | None = Field(
+        default=None,
+        description="The folder for checkpoints. The default is `<output_dir>/checkpoints`.",
+    )
 
 
 class Tracking(Section):

@@ -1,9 +1,8 @@
-"""From a recipe to plain descriptions of its model and data."""
+"""From a recipe to a plain description of its model."""
 
 from pathlib import Path
 
 from yafsdp import models
-from yafsdp.data import DataSpec, parse_sources
 from yafsdp.errors import UsageError
 from yafsdp.launch.recipe.schema import Recipe
 
@@ -47,22 +46,3 @@ def check_model(recipe: Recipe, spec: models.ModelSpec) -> None:
 
 def run_dir(recipe: Recipe) -> Path:
     return Path(recipe.output_dir).expanduser()
-
-
-def data_spec(recipe: Recipe, held_out: bool = False) -> DataSpec:
-    """The training data, or with `held_out` that of `data.eval_path`."""
-    data = recipe.data
-    sources = data.eval_path if held_out else data.path
-    if not sources:
-        key = "data.eval_path" if held_out else "data.path"
-        raise UsageError(f"{key}: give a file, folder or glob, or a list of them")
-    return DataSpec(
-        objective=recipe.objective_class.layout.name,
-        sources=parse_sources([source.model_dump() for source in sources]),
-        columns=data.columns,
-        seq_len=data.seq_len,
-        tokenizer=data.tokenizer or recipe.model.path or "bytes",
-        chat_template=data.chat_template,
-        cache_dir=Path(data.cache_dir).expanduser() if data.cache_dir else run_dir(recipe) / "data",
-        held_out=held_out,
-    )

@@ -9,6 +9,7 @@ from yafsdp import checkpoint, data, models
 from yafsdp.errors import UsageError
 from yafsdp.launch.recipe import specs
 from yafsdp.launch.recipe.schema import Recipe
+from yafsdp.launch.run.corpora import prepare_corpora
 
 # Entries of config.json that say how it was saved or is served, and not what the model computes.
 _INCIDENTAL = {
@@ -100,12 +101,7 @@ def prepare_job(recipe: Recipe, world_size: int, *, progress: bool = True) -> Jo
     specs.check_model(recipe, spec)
     if last := last_checkpoint(recipe):
         check_resume(last.meta, recipe, spec, None)
-    training = specs.data_spec(recipe)
-    tokenizer = training.load_tokenizer()
-    corpus, held_out = data.prepare(training, spec.vocab_size, progress, tokenizer), None
-    if recipe.data.eval_path:
-        evaluation = specs.data_spec(recipe, held_out=True)
-        held_out = data.prepare(evaluation, spec.vocab_size, progress, tokenizer)
+    _, corpus, held_out = prepare_corpora(recipe, spec.vocab_size, progress)
     if last:
         check_resume(last.meta, recipe, spec, corpus)
     elif spec.source:  # Download now, so that no rank waits for the hub.

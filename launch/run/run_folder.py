@@ -1,69 +1,26 @@
 """Locks a run's folder, writes its files and starts its tracking. One process does this."""
 
 import contextlib
-import importlib.metadata
 import os
-import platform
 import sys
 from collections.abc import Iterator
-from typing import Any
 
-from yafsdp import checkpoint, models
+from yafsdp import checkpoint
 from yafsdp.errors import EXIT_FAILED, EXIT_RESUME, JobError, UsageError
-from yafsdp.launch.recipe import specs
 from yafsdp.launch.recipe.schema import Recipe
 from yafsdp.launch.run.job import Job, last_checkpoint
+from yafsdp.launch.run.start import write_model_files
+from yafsdp.launch.run.tracked import tracker_for
 from yafsdp.training.metrics import METRICS_FILE
-from yafsdp.training.tracking import TRACKING_FILE, Tracker, local_uri, without_password
+from yafsdp.training.tracking import TRACKING_FILE, without_password
 
 RECIPE_FILE = "resolved-recipe.yaml"
-_PACKAGES = ("yafsdp", "torch", "triton", "transformers", "flash-attn", "mlflow")
 _STATUS = {0: "FINISHED", EXIT_RESUME: "KILLED"}
 
 
 def is_finished(recipe: Recipe) -> bool:
     last = last_checkpoint(recipe)
     return last is not None and last.step >= recipe.train.steps
-
-
-def _flat(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        nested = isinstance(value, dict) and not prefix
-        flat |= _flat(value, f"{key}.") if nested else {prefix + key: value}
-    return flat
-
-
-def _tracker(job: Job, world_size: int) -> Tracker:
-    params = _flat(job.recipe.model_dump(mode="json"))
-    params |= {"ranks": world_size, "parameters": job.spec.parameters}
-    params["version.python"] = platform.python_version()
-    for package in _PACKAGES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            params[f"version.{package}"] = importlib.metadata.version(package)
-    tracking = job.recipe.tracking
-    uri = tracking.uri or os.environ.get("MLFLOW_TRACKING_URI") or local_uri(job.run_dir)
-    experiment = tracking.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "yafsdp"
-    return Tracker(job.run_dir, uri, experiment, params)
-
-
-def _write_model_files(job: Job) -> None:
-    recipe, spec = job.recipe, job.spec
-    tokenizer = specs.data_spec(recipe).load_tokenizer()
-    adapter_config = None
-    if lora := specs.lora_config(recipe):
-        spelled_out = models.build(spec, lora=lora).lora or lora
-        base = recipe.model.path and specs.model_spec(recipe).source
-        adapter_config = spelled_out.peft_config(base)
-    chat = not job.corpus.layout.packed
-    checkpoint.write_model_files(
-        job.run_dir,
-        config=spec.hf_config,
-        save_tokenizer=lambda folder: tokenizer.save(folder, chat=chat),
-        eos_ids=tokenizer.stop_ids if chat else [tokenizer.eos_id],
-        source=spec.weights_folder() if spec.source else None,
-        adapter_config=adapter_config,
-    )
 
 
 def _write_files(job: Job) -> None:
@@ -86,7 +43,7 @@ def _write_files(job: Job) -> None:
     except OSError as error:
         raise JobError(f"cannot write {record}: {error.strerror}") from None
     if fresh:
-        _write_model_files(job)
+        write_model_files(job.recipe, job.spec, job.corpus)
 
 
 def _lock(job: Job, stack: contextlib.ExitStack, wait_for_lock: bool) -> None:
@@ -120,7 +77,7 @@ def owned(job: Job, world_size: int, *, wait_for_lock: bool = False) -> Iterator
             _write_files(job)
             _print_summary(job)
         if job.recipe.tracking.enabled:
-            tracker = _tracker(job, world_size)
+            tracker = tracker_for(job, world_size)
             print(tracker.hint(), flush=True)
             if not (finished and tracker.delivered):
                 tracker.start()

@@ -14,7 +14,7 @@ from yafsdp import checkpoint, data
 from yafsdp.errors import EXIT_RESUME, JobError
 from yafsdp.launch.run import build, plans
 from yafsdp.launch.run.job import Job, check_resume, fixed_settings
-from yafsdp.models import CausalLM
+from yafsdp.launch.run.start import fill_fresh
 from yafsdp.parallel.dims import ParallelDims
 from yafsdp.training.errors import TrainingError
 from yafsdp.training.loop import Cadence, Trainer
@@ -28,17 +28,6 @@ T = TypeVar("T")
 def _say(text: str) -> None:
     if dist.get_rank() == 0:
         print(text, flush=True)
-
-
-def fill_fresh(job: Job, model: CausalLM) -> None:
-    """The weights that a run starts from."""
-    seed = job.recipe.train.seed
-    if job.spec.source:
-        folder = job.spec.weights_folder()
-        checkpoint.import_weights(model.hf_parameters(), folder, convert=model.convert_stored)
-        model.init_adapters(seed)
-    else:
-        model.init_weights(seed)
 
 
 def flops_per_token(job: Job) -> float:
@@ -98,7 +87,7 @@ class Run:
             newest.load(self.state)
         else:
             for model in filter(None, (self.model, self.reference)):
-                fill_fresh(job, model)
+                fill_fresh(recipe, job.spec, model)
         # Seed by rank and step, so that a rank with no saved state does not repeat earlier masks.
         torch.manual_seed(hash((recipe.train.seed, dims.rank, self.position.step)))
         if newest:

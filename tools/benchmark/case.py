@@ -12,6 +12,7 @@ from yafsdp import data, models
 from yafsdp.errors import UsageError
 from yafsdp.launch.recipe import specs
 from yafsdp.launch.recipe.schema import Recipe
+from yafsdp.launch.run.corpora import data_spec
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def prepare_case(
     models.build(spec, attention=recipe.model.attention, lora=specs.lora_config(recipe))
     corpus = None
     if recipe.data.path or not recipe.objective_class.layout.packed:
-        corpus = data.prepare(specs.data_spec(recipe), spec.vocab_size, progress=False).manifest
+        corpus = data.prepare(data_spec(recipe), spec.vocab_size, progress=False).manifest
     if spec.source:
         spec = dataclasses.replace(spec, source=str(spec.weights_folder()))
     return Case(recipe, spec, corpus, stock_optimizer, zero3_settings)

@@ -1,0 +1,45 @@
+"""From a recipe to its tokenizer, its training data and its held-out data."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from yafsdp.data import Corpus, DataSpec, Tokenizer, parse_sources, prepare
+from yafsdp.errors import UsageError
+from yafsdp.launch.recipe.schema import Recipe
+from yafsdp.launch.recipe.specs import run_dir
+
+
+class Corpora(NamedTuple):
+    tokenizer: Tokenizer
+    training: Corpus
+    held_out: Corpus | None
+
+
+def data_spec(recipe: Recipe, held_out: bool = False) -> DataSpec:
+    """The training data, or with `held_out` that of `data.eval_path`."""
+    data = recipe.data
+    sources = data.eval_path if held_out else data.path
+    if not sources:
+        key = "data.eval_path" if held_out else "data.path"
+        raise UsageError(f"{key}: give a file, folder or glob, or a list of them")
+    return DataSpec(
+        objective=recipe.objective_class.layout.name,
+        sources=parse_sources([source.model_dump(exclude_none=True) for source in sources]),
+        columns=data.columns,
+        seq_len=data.seq_len,
+        tokenizer=data.tokenizer or recipe.model.path or "bytes",
+        chat_template=data.chat_template,
+        special_tokens=recipe.model.add_special_tokens,
+        cache_dir=Path(data.cache_dir).expanduser() if data.cache_dir else run_dir(recipe) / "data",
+        held_out=held_out,
+    )
+
+
+def prepare_corpora(recipe: Recipe, vocab_size: int, progress: bool) -> Corpora:
+    """Tokenizes what the cache lacks."""
+    spec = data_spec(recipe)
+    tokenizer = spec.load_tokenizer()
+    training, held_out = prepare(spec, vocab_size, progress, tokenizer), None
+    if recipe.data.eval_path:
+        held_out = prepare(data_spec(recipe, held_out=True), vocab_size, progress, tokenizer)
+    return Corpora(tokenizer, training, held_out)
