@@ -13,7 +13,7 @@ import shutil
 import sys
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -22,41 +22,52 @@ from typing import Any
 import filelock
 
 from yafsdp.data.columns import Columns
-from yafsdp.data.corpus import Corpus, Part, past_vocabulary
+from yafsdp.data.corpus import Corpus, numbered, source_digest
 from yafsdp.data.encode import Contents, Input, write_documents, write_examples
 from yafsdp.data.errors import DataError
 from yafsdp.data.files import find_files, kind_of
 from yafsdp.data.progress import byte_progress
+from yafsdp.data.samples import Part, past_vocabulary
 from yafsdp.data.spec import DataSpec
 from yafsdp.data.token_files import TokenFile
-from yafsdp.data.tokenizer import Tokenizer, digest_of
+from yafsdp.data.tokenizer import BYTES, Tokenizer, digest_of
 from yafsdp.json_files import read_json
 
 # The format version of an entry's files, and of the `.meta` file that `yafsdp prepare` writes.
 VERSION = 1
+# Part of an entry's name. Raise it when a correction gives the same files other tokens.
+_REVISION = 2
 _SCRATCH = ".yafsdp-partial"
 _ABANDONED_AFTER_S = 600
 
 
 def prepare(
-    spec: DataSpec, vocab_size: int, progress: bool = False, tokenizer: Tokenizer | None = None
+    spec: DataSpec,
+    vocab_size: int,
+    progress: bool = False,
+    tokenizer: Tokenizer | None = None,
+    resumes: Mapping[str, Any] | None = None,
 ) -> Corpus:
     """Checks and tokenizes what the cache lacks. `vocab_size` is the model's.
 
-    `tokenizer` is `spec.load_tokenizer()`, for a caller that has it already.
+    `tokenizer` is `spec.load_tokenizer()`, for a caller that has it already. `resumes` is the
+    fingerprint of a run that goes on, which keeps the tokens that an earlier release cached for it.
     """
     folder, inputs = Path(spec.cache_dir).expanduser().absolute(), find_inputs(spec)
-    if spec.held_out or all(source.weight is None for source in spec.sources):
-        names = ", ".join(source.path for source in spec.sources)
-        groups = [(f"{names:.200}", 1.0, list(itertools.chain(*inputs)))]
+    sources = spec.sources
+    if spec.separate or (not spec.held_out and any(s.weight is not None for s in sources)):
+        weights = [1.0 if spec.held_out else s.weight or 1.0 for s in sources]
+        groups = list(zip(numbered(s.name for s in sources), weights, inputs, strict=True))
     else:
-        groups = [(s.path, s.weight or 1.0, i) for s, i in zip(spec.sources, inputs, strict=True)]
+        names = ", ".join(source.name for source in sources)
+        groups = [(f"{names:.200}", 1.0, list(itertools.chain(*inputs)))]
     tokenizer = tokenizer or spec.load_tokenizer()
     cache = _Cache(folder, spec, tokenizer, progress)
+    digests = {source["digest"] for source in resumes["sources"]} if resumes else set()
     try:
         _remove_abandoned(folder)
-        sources: list[dict[str, Any]] = [
-            {"name": name, "weight": weight, "parts": cache.parts(files, vocab_size)}
+        prepared: list[dict[str, Any]] = [
+            {"name": name, "weight": weight, "parts": cache.parts(files, vocab_size, digests)}
             for name, weight, files in groups
         ]
     except OSError as error:
@@ -70,8 +81,9 @@ def prepare(
         "held_out": spec.held_out,
         "vocab_size": vocab_size,
         "vocabulary": tokenizer.vocabulary_digest,
-        "sources": sources,
-        "notes": _notes(spec, tokenizer, [part for s in sources for part in s["parts"]]),
+        "sources": prepared,
+        "notes": cache.notes
+        + _notes(spec, tokenizer, [part for s in prepared for part in s["parts"]]),
     }
     return Corpus(manifest)
 
@@ -141,16 +153,44 @@ class _Cache:
     def __init__(self, folder: Path, spec: DataSpec, tokenizer: Tokenizer, progress: bool) -> None:
         self._folder, self._spec, self._tokenizer = folder, spec, tokenizer
         self._progress = progress
+        self.notes: list[str] = []
 
-    def parts(self, inputs: Sequence[Input], vocab_size: int) -> list[Part]:
-        """Token files stay where they are; each run of other files becomes one entry."""
-        parts = []
-        for given, run in itertools.groupby(inputs, lambda item: kind_of(item[0]) == "tokens"):
-            files = list(run)
-            parts += [self._given(path) for path, _ in files] if given else [self._entry(files)]
+    def parts(self, inputs: list[Input], vocab_size: int, resumed: Collection[str]) -> list[Part]:
+        """One source's parts. `resumed` has the digests of the sources of a run that goes on."""
+        for find in (self._noted_entry, self._first_release_entry) if resumed else ():
+            if (parts := self._parts(inputs, find)) and source_digest(parts) in resumed:
+                outdated = find == self._first_release_entry and self._is_revised(inputs)
+                break
+        else:
+            parts, outdated = self._parts(inputs, self._entry), False
         for part in parts:
             if part["max_id"] >= vocab_size:
                 raise past_vocabulary(part["max_id_place"], part["max_id"], vocab_size)
+        if outdated:
+            self.notes.append(
+                f"note: this run keeps the tokens that an earlier release made of {inputs[0][0]}; "
+                "a new run would read and check its rows again, and may get other tokens"
+            )
+        elif not self._spec.layout.packed and "warnings" not in parts[0]:
+            self.notes.append(
+                f"note: an earlier release cached {inputs[0][0]} with fewer checks of its rows; "
+                f"remove {Path(parts[0]['prefix']).parent} to have them checked"
+            )
+        return parts
+
+    def _parts(self, inputs: list[Input], find: Callable[[list[Input]], Part | None]) -> list[Part]:
+        """Token files stay where they are; `find` gives one entry for each run of other files.
+
+        The list is empty if an entry is missing.
+        """
+        parts = []
+        for given, run in itertools.groupby(inputs, lambda item: kind_of(item[0]) == "tokens"):
+            if given:
+                parts += [self._given(path) for path, _ in run]
+            elif part := find(list(run)):
+                parts.append(part)
+            else:
+                return []
         return parts
 
     def _write_note(self, path: Path, value: Any) -> None:
@@ -183,7 +223,18 @@ class _Cache:
         contents = Contents(file.documents, len(file.tokens), 0, digest, high, str(path))
         return {"prefix": prefix, **asdict(contents)}
 
-    def _entry(self, inputs: list[Input]) -> Part:
+    def _is_revised(self, inputs: list[Input]) -> bool:
+        """Whether the first release may have made other tokens of these files.
+
+        The corrections since then concern CSV headers and what a model's own chat template gets.
+        """
+        spec = self._spec
+        own_template = self._tokenizer.name == BYTES and not spec.chat_template
+        has_csv = any(kind_of(path) == "csv" for path, _ in inputs)
+        return has_csv or not (spec.layout.packed or own_template)
+
+    def _key(self, inputs: list[Input], revised: bool) -> tuple[list[Any], list[Any], Path]:
+        """Returns what decides the tokens besides the contents, the files' stamps, and the note."""
         spec = self._spec
         settings = [
             VERSION,
@@ -191,9 +242,28 @@ class _Cache:
             None if spec.layout.packed else spec.seq_len,
             self._tokenizer.digest,
             [(path.name, columns.renames) for path, columns in inputs],
+            *([_REVISION] if revised else []),
         ]
         stamps = [_stamp(path) for path, _ in inputs]
-        note = self._folder / f"{digest_of([settings, stamps])}.json"
+        return settings, stamps, self._folder / f"{digest_of([settings, stamps])}.json"
+
+    def _noted_entry(self, inputs: list[Input]) -> Part | None:
+        _, _, note = self._key(inputs, self._is_revised(inputs))
+        return self._open(_read_if_whole(note))
+
+    def _first_release_entry(self, inputs: list[Input]) -> Part | None:
+        settings, stamps, note = self._key(inputs, revised=False)
+        if part := self._open(_read_if_whole(note)):
+            return part
+        with self._lock(settings):  # One node hashes for all.
+            if not self._open(name := _read_if_whole(note)):
+                name = digest_of([settings, self._hashes(inputs, sum(s[1] for s in stamps))])
+                if self._open(name):
+                    self._write_note(note, name)
+        return self._open(name)
+
+    def _entry(self, inputs: list[Input]) -> Part:
+        settings, stamps, note = self._key(inputs, self._is_revised(inputs))
         if part := self._open(_read_if_whole(note)):
             return part
         with self._lock(settings):

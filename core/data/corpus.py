@@ -3,101 +3,23 @@
 import bisect
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
-from yafsdp.data import order
+from yafsdp.data import order, phases
 from yafsdp.data.errors import DataError
 from yafsdp.data.layouts import LAYOUTS
-from yafsdp.data.token_files import TokenFile, map_array
+from yafsdp.data.samples import IGNORE as IGNORE
+from yafsdp.data.samples import Document as Document
+from yafsdp.data.samples import PackedSamples, Part, RowSamples, total
+from yafsdp.data.token_files import TokenFile
 from yafsdp.data.tokenizer import digest_of
 
-IGNORE = -100
 _OPEN_FILES = 128  # .bin/.idx pairs. Each mmap holds a descriptor; the usual limit is 1,024.
 
-Part = dict[str, Any]  # `prefix`, and the fields of encode.Contents
 SampleId = tuple[int, int]  # the source, and the sample's number in it
-
-
-class Document(NamedTuple):
-    """Tokens that attend to each other. `targets[i]` follows `tokens[i]`, or is IGNORE."""
-
-    tokens: np.ndarray  # int64
-    targets: np.ndarray
-
-
-def past_vocabulary(place: str, token: int, vocab_size: int) -> DataError:
-    return DataError(
-        f"{place}: token id {token} is outside the model's vocabulary of {vocab_size}; tokenize "
-        "with the model's own tokenizer (data.tokenizer), or use a model with a larger vocabulary"
-    )
-
-
-class _PackedSamples:
-    """Pre-training samples: the parts are concatenated and cut every `seq_len` tokens."""
-
-    def __init__(
-        self, parts: list[Part], manifest: Mapping[str, Any], open_file: Callable[[str], TokenFile]
-    ) -> None:
-        self._parts, self._open = parts, open_file
-        self._seq_len, self._vocab_size = manifest["seq_len"], manifest["vocab_size"]
-        self._starts = [0, *itertools.accumulate(part["tokens"] for part in parts)]
-        self._inputs = max(self._starts[-1] - 1, 0)  # The very last token has no target.
-        whole, rest = divmod(self._inputs, self._seq_len)
-        self.size = whole + bool(rest and manifest["held_out"])
-
-    def counts(self, index: int) -> tuple[int, int]:
-        length = min(self._seq_len, self._inputs - index * self._seq_len)
-        return length, length
-
-    def read(self, index: int) -> list[Document]:
-        start, length = index * self._seq_len, self.counts(index)[0]
-        tokens, cuts, done = np.empty(length + 1, np.int64), {0, length}, 0
-        while done <= length:
-            part = bisect.bisect_right(self._starts, start + done) - 1
-            file, at = self._open(self._parts[part]["prefix"]), start + done - self._starts[part]
-            piece = file.tokens[at : at + length + 1 - done]
-            if len(file.tokens) != self._parts[part]["tokens"]:
-                raise DataError(f"{file.bin} was replaced while the run was reading it")
-            # Only part of a large file was checked at start-up, and a bad id crashes a GPU.
-            for token in (int(piece.min()), int(piece.max())):
-                if not 0 <= token < self._vocab_size:
-                    place = f"{file.bin}, token {at + piece.tolist().index(token):,}"
-                    raise past_vocabulary(place, token, self._vocab_size)
-            tokens[done : done + len(piece)] = piece
-            cuts.update([done], (file.document_starts(at, at + len(piece)) - at + done).tolist())
-            done += len(piece)
-        spans = itertools.pairwise(sorted(cuts))
-        return [Document(tokens[a:b], tokens[a + 1 : b + 1]) for a, b in spans]
-
-
-class _RowSamples:
-    """Fine-tuning samples: each is a row, with one document or a chosen and a rejected one."""
-
-    def __init__(self, parts: list[Part], manifest: Mapping[str, Any]) -> None:
-        (part,) = parts
-        self._file = TokenFile(part["prefix"])
-        self._mask = map_array(f"{part['prefix']}.mask", "?")
-        self._targets = map_array(f"{part['prefix']}.counts", "<i4")
-        self._sides = LAYOUTS[manifest["objective"]].documents_per_sample
-        self.size: int = part["rows"]
-
-    def _sequences(self, index: int) -> range:
-        return range(index * self._sides, (index + 1) * self._sides)
-
-    def counts(self, index: int) -> tuple[int, int]:
-        length = sum(self._file.lengths.item(i) for i in self._sequences(index))
-        return length, self._targets.item(index)
-
-    def read(self, index: int) -> list[Document]:
-        documents = []
-        for span in map(self._file.sequence, self._sequences(index)):
-            tokens = self._file.tokens[span].astype(np.int64)
-            labels = np.where(self._mask[span], tokens, IGNORE)
-            documents.append(Document(tokens, np.append(labels[1:], IGNORE)))
-        return documents
 
 
 class Corpus:
@@ -108,47 +30,87 @@ class Corpus:
         self.objective: str = manifest["objective"]
         self.layout = LAYOUTS[self.objective]
         self._key, self._sources = manifest["key"], manifest["sources"]
+        self._fraction: float = manifest.get("eval_fraction", 0)
+        self._earlier: Mapping[str, phases.Progress] = manifest.get("consumed", {})
         open_file = functools.lru_cache(_OPEN_FILES)(TokenFile)
-        self._samples = [
-            _PackedSamples(source["parts"], manifest, open_file)
+        self._samples: list[PackedSamples | RowSamples] = [
+            PackedSamples(source["parts"], manifest, open_file)
             if self.layout.packed
-            else _RowSamples(source["parts"], manifest)
+            else RowSamples(source["parts"], manifest)
             for source in self._sources
         ]
         self._shares = order.shares([source["weight"] for source in self._sources])
         for source, samples in zip(self._sources, self._samples, strict=True):
             if not samples.size:
                 raise DataError(f"{self._key}: {source['name']} {self._why_empty(source)}")
+        self._digests = numbered(source_digest(source["parts"]) for source in self._sources)
+        self._sizes = [samples.size for samples in self._samples]
+        unit = manifest["seq_len"] if self.layout.packed else 1
+        self._cursors = phases.cursors(
+            self._digests, self._sizes, unit, self._fraction, self._earlier
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Corpus, (self.manifest,)
 
     def __len__(self) -> int:
         """The number of samples in one epoch of each source."""
-        return sum(samples.size for samples in self._samples)
+        return sum(self._sizes)
 
     @property
     def sources(self) -> list[tuple[str, int]]:
         """Each source's name and number of samples."""
-        return [(s["name"], x.size) for s, x in zip(self._sources, self._samples, strict=True)]
+        return [(s["name"], size) for s, size in zip(self._sources, self._sizes, strict=True)]
+
+    @property
+    def epoch_samples(self) -> int:
+        """The samples in one epoch: the fewest in which every source makes a whole pass.
+
+        In a weighted mix, the other sources repeat until the slowest one has finished.
+        """
+
+        def all_passed(samples: int) -> bool:
+            pairs = zip(order.drawn(samples, self._shares), self._sizes, strict=True)
+            return all(count >= size for count, size in pairs)
+
+        return bisect.bisect_left(range(2**62), True, key=all_passed)
 
     def epochs(self, samples: int) -> list[float]:
         """How often a run of that many samples passes over each source."""
         weights = [source["weight"] for source in self._sources]
-        pairs = zip(weights, self._samples, strict=True)
-        return [samples * weight / sum(weights) / own.size for weight, own in pairs]
+        pairs = zip(weights, self._sizes, strict=True)
+        return [samples * weight / sum(weights) / size for weight, size in pairs]
 
     def order(self, seed: int, start: int, stop: int) -> list[SampleId]:
-        """Returns the samples at these positions of a run. Positions continue across epochs."""
+        """Returns the samples at these positions of a phase. Positions continue across epochs."""
         sources, counts = order.mixed(np.arange(start, stop, dtype=np.int64), self._shares)
         for source in set(sources.tolist()):
             own = sources == source
-            counts[own] = order.shuffled(counts[own], self._samples[source].size, seed, source)
+            counts[own] = self._cursors[source].samples(counts[own], seed)
         return list(zip(sources.tolist(), counts.tolist(), strict=True))
 
-    def in_file_order(self) -> Iterator[SampleId]:
-        for source, samples in enumerate(self._samples):
-            yield from zip(itertools.repeat(source), range(samples.size))
+    def consumed(self, samples: int) -> dict[str, Any]:
+        """How far each source has been read after that many samples of this phase, as JSON.
+
+        The keys are digests of the sources' tokens. Sources of earlier phases keep their entries.
+        """
+        own = zip(self._digests, self._cursors, order.drawn(samples, self._shares), strict=True)
+        return {**self._earlier, **{key: cursor.progress(count) for key, cursor, count in own}}
+
+    def continued(self, consumed: Mapping[str, Any]) -> "Corpus":
+        """This corpus as a later phase, whose position 0 goes on where `consumed` stopped."""
+        return Corpus({**self.manifest, "consumed": dict(consumed)})
+
+    def hold_out(self, fraction: float, seed: int) -> tuple["Corpus", "Corpus"]:
+        """Divides each source into rows to train on and a `fraction` of them to evaluate on."""
+        divided = {**self.manifest, "eval_fraction": fraction, "eval_seed": seed}
+        held_out = {"key": "data.eval_fraction", "held_out": True, "notes": [], "consumed": {}}
+        return Corpus(divided), Corpus(divided | held_out)
+
+    def in_file_order(self, source: int | None = None) -> Iterator[SampleId]:
+        """Yields the samples of every source, or of the one with this index."""
+        for index in range(len(self._sizes)) if source is None else [source]:
+            yield from zip(itertools.repeat(index), range(self._sizes[index]))
 
     def counts(self, sample: SampleId) -> tuple[int, int]:
         """Counts a sample's tokens and targets without reading it."""
@@ -160,39 +122,69 @@ class Corpus:
     @property
     def stats(self) -> dict[str, int]:
         """The numbers of `rows` and `tokens` that were kept, and of `dropped` rows."""
-        parts = [part for source in self._sources for part in source["parts"]]
+        dropped = [self._tally(source, "dropped") for source in self._sources]
         return {
-            "rows": _total(parts, "rows"),
-            "tokens": _total(parts, "tokens"),
-            "dropped": sum(count for part in parts for count, _ in part["dropped"].values()),
+            "rows": sum(samples.rows for samples in self._samples),
+            "tokens": sum(samples.tokens for samples in self._samples),
+            "dropped": sum(count for tally in dropped for count, _ in tally.values()),
         }
 
     def summary(self) -> list[str]:
-        """Returns lines that tell the user what each source holds and what was dropped."""
+        """Returns lines that tell the user what each source holds, drops and warns of."""
         lines, weights = [], sum(source["weight"] for source in self._sources)
-        for source, samples in zip(self._sources, self._samples, strict=True):
-            parts, dropped = source["parts"], _dropped(source)
-            facts = [_describe_size(parts)]
+        for index, (source, samples) in enumerate(zip(self._sources, self._samples, strict=True)):
+            dropped = self._tally(source, "dropped")
+            facts = [f"{samples.rows:,} rows" if samples.rows else "a stretch of its text"]
+            facts.append(f"{samples.tokens:,} tokens")
             if self.layout.packed:
                 facts.append(f"{samples.size:,} sequences of {self.manifest['seq_len']:,}")
             else:
-                facts.append(f"{_total(parts, 'targets'):,} targets")
+                facts.append(f"{samples.targets:,} targets")
             facts.append(f"{sum(count for count, _ in dropped.values()):,} rows dropped")
-            if len(self._sources) > 1:
+            if len(self._sources) > 1 and not self.manifest["held_out"]:
                 facts.append(f"{100 * source['weight'] / weights:.3g}% of the samples")
             lines.append(f"{self._key}: {source['name']}: {', '.join(facts)}")
             lines += [f"  dropped {line}" for line in self._drop_lines(source)]
+            lines += [f"  {line}" for line in warning_lines(self._tally(source, "warnings"))]
+            if self._earlier:
+                lines.append(f"  {self._phase_line(index)}")
         return lines + [f"  {note}" for note in self.manifest["notes"]]
+
+    def _phase_line(self, index: int) -> str:
+        cursor = self._cursors[index]
+        if self._digests[index] not in self._earlier:
+            return "starts at its beginning: no earlier phase had a source with these tokens"
+        line = f"goes on after {cursor.start / cursor.size:,.2f} epochs"
+        if cursor.exact:
+            return line
+        return (
+            f"warning: it {line} in a new shuffle, as data.seq_len or data.eval_fraction changed, "
+            "so text that this epoch has read may come again"
+        )
+
+    def _tally(self, source: Mapping[str, Any], field: str) -> dict[str, tuple[int, str]]:
+        """Adds up the parts' `dropped` or `warnings`. A divided source reports them once."""
+        merged: dict[str, tuple[int, str]] = {}
+        for part in [] if self._fraction and self.manifest["held_out"] else source["parts"]:
+            for reason, (count, place) in part.get(field, {}).items():
+                earlier, first = merged.get(reason, (0, place))
+                merged[reason] = earlier + count, first
+        return merged
 
     def _drop_lines(self, source: Mapping[str, Any]) -> list[str]:
         limit = f"data.seq_len ({self.manifest['seq_len']:,})"
         return [
             f"{count:,} {reason.replace('data.seq_len', limit)}, the first at {place}"
-            for reason, (count, place) in _dropped(source).items()
+            for reason, (count, place) in self._tally(source, "dropped").items()
         ]
 
     def _why_empty(self, source: Mapping[str, Any]) -> str:
-        if tokens := _total(source["parts"], "tokens"):
+        if self._fraction:
+            return (
+                f"has {_describe_size(source['parts'])}, too few to hold out {self._fraction:g} "
+                "and train on the rest; change data.eval_fraction, or add data"
+            )
+        if tokens := total(source["parts"], "tokens"):
             return (
                 f"has only {tokens:,} tokens, and one sequence needs "
                 f"{self.manifest['seq_len'] + 1:,}; lower data.seq_len, or add text"
@@ -212,10 +204,11 @@ class Corpus:
             "sources": [
                 {
                     "amount": _describe_size(source["parts"]),
-                    "digest": digest_of([part["digest"] for part in source["parts"]]),
+                    "digest": source_digest(source["parts"]),
                 }
                 for source in self._sources
             ],
+            **({"data.eval_fraction": self._fraction} if self._fraction else {}),
         }
 
     def changes(self, old: Mapping[str, Any]) -> list[str]:
@@ -227,6 +220,8 @@ class Corpus:
         if old["data.tokenizer"] != new["data.tokenizer"]:
             return ["the tokenizer (data.tokenizer) has another vocabulary"]
         changes = []
+        if (fraction := old.get("data.eval_fraction", 0)) != self._fraction:
+            changes.append(f"data.eval_fraction was {fraction}, and is {self._fraction}")
         # In fine-tuning, seq_len matters only through the rows that it drops.
         matters = self.layout.packed or old["sources"] != new["sources"]
         if old["data.seq_len"] != new["data.seq_len"] and matters:
@@ -247,18 +242,26 @@ class Corpus:
         return changes
 
 
-def _total(parts: list[Part], name: str) -> int:
-    return sum(part[name] for part in parts)
+def source_digest(parts: list[Part]) -> str:
+    return digest_of([part["digest"] for part in parts])
+
+
+def numbered(names: Iterable[str]) -> list[str]:
+    """Makes names unique: the second `a` becomes `a #2`."""
+    counts: dict[str, int] = {}
+    unique = []
+    for name in names:
+        counts[name] = count = counts.get(name, 0) + 1
+        unique.append(name if count == 1 else f"{name} #{count}")
+    return unique
+
+
+def warning_lines(warnings: Mapping[str, tuple[int, str]]) -> list[str]:
+    return [
+        f"warning: {count:,} rows {reason}, the first at {place}"
+        for reason, (count, place) in warnings.items()
+    ]
 
 
 def _describe_size(parts: list[Part]) -> str:
-    return f"{_total(parts, 'rows'):,} rows, {_total(parts, 'tokens'):,} tokens"
-
-
-def _dropped(source: Mapping[str, Any]) -> dict[str, tuple[int, str]]:
-    merged: dict[str, tuple[int, str]] = {}
-    for part in source["parts"]:
-        for reason, (count, place) in part["dropped"].items():
-            earlier, first = merged.get(reason, (0, place))
-            merged[reason] = earlier + count, first
-    return merged
+    return f"{total(parts, 'rows'):,} rows, {total(parts, 'tokens'):,} tokens"

@@ -135,9 +135,12 @@ class Loader:
 
 
 def eval_batches(
-    corpus: Corpus, *, micro_batch_size: int, rank: int, world_size: int
+    corpus: Corpus, *, micro_batch_size: int, rank: int, world_size: int, source: int | None = None
 ) -> Iterator[Batch]:
-    """Yields each sample on exactly one rank. Fillers give all ranks equally many batches."""
-    samples = corpus.in_file_order()
+    """Yields each sample on exactly one rank. Fillers give all ranks equally many batches.
+
+    `source` is an index into `corpus.sources`; the default is all of them.
+    """
+    samples = corpus.in_file_order(source)
     while ids := list(itertools.islice(samples, _EVAL_SORT_WINDOW * micro_batch_size * world_size)):
         yield from _load_step(corpus, ids, micro_batch_size, rank, world_size).batches

@@ -10,6 +10,7 @@ import numpy as np
 
 _FEISTEL_ROUNDS = 8
 _SHARE_BITS = 24  # leaves 39 bits for positions
+_MAX_RUNS = 4096
 
 
 def _splitmix64(x: np.ndarray) -> np.ndarray:
@@ -65,3 +66,29 @@ def mixed(positions: np.ndarray, source_shares: Sequence[int]) -> tuple[np.ndarr
         sources[open_slots[taken]], counts[open_slots[taken]] = source, before[taken]
         open_slots, at = open_slots[~taken], (at - before)[~taken]
     return sources, counts
+
+
+def drawn(samples: int, source_shares: Sequence[int]) -> list[int]:
+    """Returns how many of the first `samples` positions `mixed` gives to each source."""
+    counts = []
+    for share in source_shares:
+        counts.append((samples * share + 2 ** (_SHARE_BITS - 1)) >> _SHARE_BITS)
+        samples -= counts[-1]
+    return counts
+
+
+def held_out_runs(size: int, count: int, seed: int) -> list[tuple[int, int]]:
+    """Chooses `count` of `size` items, as sorted (start, stop) runs.
+
+    The items are divided into equal strata, and each gives one run at a seeded offset. A run is
+    one item unless `count` exceeds `_MAX_RUNS`, so the list stays small for any corpus.
+    """
+    runs, strata = [], min(count, _MAX_RUNS)
+    base = _splitmix64(np.array([seed % 2**64], np.uint64))
+    draws = _splitmix64(_splitmix64(base) + np.arange(strata, dtype=np.uint64)).tolist()
+    for index, draw in enumerate(draws):
+        held, held_end = (count * i // strata for i in (index, index + 1))
+        kept, kept_end = ((size - count) * i // strata for i in (index, index + 1))
+        start = held + kept + draw % (kept_end - kept + 1)
+        runs.append((start, start + held_end - held))
+    return runs

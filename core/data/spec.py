@@ -11,11 +11,17 @@ from yafsdp.data.tokenizer import BYTES, Tokenizer, load_tokenizer
 
 @dataclass(frozen=True)
 class Source:
-    """A file, folder, glob or token-file prefix. Its own `columns` replace the spec's."""
+    """A file, folder, glob, token-file prefix or hub data set. Its `columns` replace the spec's."""
 
     path: str
     weight: float | None = None
     columns: Mapping[str, str] | None = None
+    split: str | None = None
+    subset: str | None = None
+
+    @property
+    def name(self) -> str:
+        return ":".join(filter(None, (self.path, self.subset, self.split)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +30,8 @@ class DataSpec:
 
     `objective` names the layout of the data: `pretrain`, `sft` or `dpo`.
     `held_out` marks evaluation data: its last, short sequence is kept, and weights are ignored.
+    With `separate`, each of `sources` stays a source of the corpus even so.
+    `run_dir` is the run's own folder, which is never read as data.
     """
 
     objective: str
@@ -35,6 +43,8 @@ class DataSpec:
     chat_template: str | None = None
     special_tokens: Sequence[str] = ()
     held_out: bool = False
+    separate: bool = False
+    run_dir: str | Path | None = None
 
     @property
     def layout(self) -> DataLayout:

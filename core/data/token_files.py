@@ -77,6 +77,13 @@ class TokenFile:
         start = int(self._offsets[index]) // self._width
         return slice(start, start + int(self.lengths[index]))
 
+    def document_start(self, index: int) -> int:
+        """The token position at which a document begins."""
+        sequence = int(self._doc_index[index])
+        if not 0 <= sequence <= len(self.lengths):
+            raise self._damaged(self.idx, "has its documents out of order")
+        return self.sequence(sequence).start if sequence < len(self.lengths) else len(self.tokens)
+
     def document_starts(self, start: int, stop: int) -> np.ndarray:
         """The token positions in [start, stop) at which a document begins."""
         # The header leaves these arrays unaligned, and np.searchsorted would copy them whole.

@@ -1,5 +1,6 @@
 """`yafsdp inspect`."""
 
+import math
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -27,6 +28,8 @@ def command(
     for corpus in corpora:
         typer.echo("\n".join(corpus.summary()))
     steps, batch = loaded.train.steps, loaded.train.global_batch_size
+    if loaded.train.epochs:
+        steps = math.ceil(loaded.train.epochs * corpora[0].epoch_samples / batch)
     epochs = ", ".join(f"{count:,.2f}" for count in corpora[0].epochs(steps * batch))
     typer.echo(f"{steps:,} steps of {batch:,} samples are {epochs} epochs")
 

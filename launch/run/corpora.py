@@ -1,7 +1,8 @@
 """From a recipe to its tokenizer, its training data and its held-out data."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from yafsdp.data import Corpus, DataSpec, Tokenizer, parse_sources, prepare
 from yafsdp.errors import UsageError
@@ -32,14 +33,22 @@ def data_spec(recipe: Recipe, held_out: bool = False) -> DataSpec:
         special_tokens=recipe.model.add_special_tokens,
         cache_dir=Path(data.cache_dir).expanduser() if data.cache_dir else run_dir(recipe) / "data",
         held_out=held_out,
+        separate=held_out,
+        run_dir=run_dir(recipe),
     )
 
 
-def prepare_corpora(recipe: Recipe, vocab_size: int, progress: bool) -> Corpora:
-    """Tokenizes what the cache lacks."""
-    spec = data_spec(recipe)
+def prepare_corpora(
+    recipe: Recipe, vocab_size: int, progress: bool, resumes: Mapping[str, Any] | None = None
+) -> Corpora:
+    """Tokenizes what the cache lacks. `resumes` is the fingerprint that a checkpoint stored."""
+    spec, data = data_spec(recipe), recipe.data
+    if data.eval_path and data.eval_fraction:
+        raise UsageError("give data.eval_path or data.eval_fraction, not both")
     tokenizer = spec.load_tokenizer()
-    training, held_out = prepare(spec, vocab_size, progress, tokenizer), None
-    if recipe.data.eval_path:
+    training, held_out = prepare(spec, vocab_size, progress, tokenizer, resumes), None
+    if data.eval_path:
         held_out = prepare(data_spec(recipe, held_out=True), vocab_size, progress, tokenizer)
+    elif data.eval_fraction:
+        training, held_out = training.hold_out(data.eval_fraction, recipe.train.seed)
     return Corpora(tokenizer, training, held_out)

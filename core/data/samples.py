@@ -1,0 +1,152 @@
+"""Reads one source's samples from its token files, on either side of `data.eval_fraction`."""
+
+import bisect
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from yafsdp.data import order
+from yafsdp.data.errors import DataError
+from yafsdp.data.layouts import LAYOUTS
+from yafsdp.data.token_files import TokenFile, map_array
+
+IGNORE = -100
+
+Part = dict[str, Any]  # `prefix`, and the fields of encode.Contents
+Runs = list[tuple[int, int]]  # sorted, disjoint (start, stop) ranges of rows or tokens
+
+
+class Document(NamedTuple):
+    """Tokens that attend to each other. `targets[i]` follows `tokens[i]`, or is IGNORE."""
+
+    tokens: np.ndarray  # int64
+    targets: np.ndarray
+
+
+def past_vocabulary(place: str, token: int, vocab_size: int) -> DataError:
+    return DataError(
+        f"{place}: token id {token} is outside the model's vocabulary of {vocab_size}; tokenize "
+        "with the model's own tokenizer (data.tokenizer), or use a model with a larger vocabulary"
+    )
+
+
+def total(parts: list[Part], name: str) -> int:
+    return sum(part[name] for part in parts)
+
+
+def _held_out_rows(rows: int, manifest: Mapping[str, Any]) -> Runs:
+    count = round(rows * manifest.get("eval_fraction", 0))
+    return order.held_out_runs(rows, count, manifest["eval_seed"]) if 0 < count < rows else []
+
+
+class _Side:
+    """Numbers the rows or tokens that a corpus has: those in `held_out`, or all the others."""
+
+    def __init__(self, size: int, held_out: Runs, manifest: Mapping[str, Any]) -> None:
+        self.is_held_out = bool(manifest.get("eval_fraction") and manifest["held_out"])
+        edges = [0, *itertools.chain(*held_out), size]
+        self._runs = held_out if self.is_held_out else [*zip(edges[::2], edges[1::2], strict=True)]
+        self._before = [0, *itertools.accumulate(stop - start for start, stop in self._runs)]
+        self.size = self._before[-1]
+
+    def locate(self, index: int) -> tuple[int, int]:
+        """Returns an item's number in the whole source, and the end of its run."""
+        run = bisect.bisect_right(self._before, index) - 1
+        start, stop = self._runs[run]
+        return start + index - self._before[run], stop
+
+    def share(self, whole: int, held_out: int) -> int:
+        return held_out if self.is_held_out else whole - held_out
+
+
+class PackedSamples:
+    """Pre-training samples: the parts are concatenated and cut every `seq_len` tokens."""
+
+    def __init__(
+        self, parts: list[Part], manifest: Mapping[str, Any], open_file: Callable[[str], TokenFile]
+    ) -> None:
+        self._parts, self._open = parts, open_file
+        self._seq_len, self._vocab_size = manifest["seq_len"], manifest["vocab_size"]
+        self._starts = [0, *itertools.accumulate(part["tokens"] for part in parts)]
+        self._first_rows = [0, *itertools.accumulate(part["rows"] for part in parts)]
+        rows, tokens = self._first_rows[-1], self._starts[-1]
+        # What is held out does not depend on seq_len, so that a later phase cannot train on it.
+        documents = _held_out_rows(rows, manifest)
+        held_out = [(self._document_start(a), self._document_start(b)) for a, b in documents]
+        if not documents and (count := round(tokens * manifest.get("eval_fraction", 0))):
+            ((start, _),) = order.held_out_runs(tokens - count + 1, 1, manifest["eval_seed"])
+            held_out = [(start, start + count)]
+        self._side = _Side(tokens, held_out, manifest)
+        self.rows = self._side.share(rows, sum(stop - start for start, stop in documents))
+        self.tokens = self._side.size
+        self.targets = max(self.tokens - 1, 0)  # The very last token has no target.
+        whole, rest = divmod(self.targets, self._seq_len)
+        self.size = whole + bool(rest and manifest["held_out"])
+
+    def _document_start(self, index: int) -> int:
+        part = bisect.bisect_right(self._first_rows, index) - 1
+        if part == len(self._parts):
+            return self._starts[part]
+        file = self._open(self._parts[part]["prefix"])
+        return self._starts[part] + file.document_start(index - self._first_rows[part])
+
+    def counts(self, index: int) -> tuple[int, int]:
+        length = min(self._seq_len, self.targets - index * self._seq_len)
+        return length, length
+
+    def read(self, index: int) -> list[Document]:
+        start, length = index * self._seq_len, self.counts(index)[0]
+        tokens, cuts, done = np.empty(length + 1, np.int64), {0, length}, 0
+        while done <= length:
+            position, run_end = self._side.locate(start + done)
+            part = bisect.bisect_right(self._starts, position) - 1
+            file, at = self._open(self._parts[part]["prefix"]), position - self._starts[part]
+            piece = file.tokens[at : at + min(length + 1 - done, run_end - position)]
+            if len(file.tokens) != self._parts[part]["tokens"]:
+                raise DataError(f"{file.bin} was replaced while the run was reading it")
+            # Only part of a large file was checked at start-up, and a bad id crashes a GPU.
+            for token in (int(piece.min()), int(piece.max())):
+                if not 0 <= token < self._vocab_size:
+                    place = f"{file.bin}, token {at + piece.tolist().index(token):,}"
+                    raise past_vocabulary(place, token, self._vocab_size)
+            tokens[done : done + len(piece)] = piece
+            cuts.update([done], (file.document_starts(at, at + len(piece)) - at + done).tolist())
+            done += len(piece)
+        spans = itertools.pairwise(sorted(cuts))
+        return [Document(tokens[a:b], tokens[a + 1 : b + 1]) for a, b in spans]
+
+
+class RowSamples:
+    """Fine-tuning samples: each is a row, with one document or a chosen and a rejected one."""
+
+    def __init__(self, parts: list[Part], manifest: Mapping[str, Any]) -> None:
+        (part,) = parts
+        self._file = TokenFile(part["prefix"])
+        self._mask = map_array(f"{part['prefix']}.mask", "?")
+        self._targets = map_array(f"{part['prefix']}.counts", "<i4")
+        self._per_row = per_row = LAYOUTS[manifest["objective"]].documents_per_sample
+        held_out = _held_out_rows(part["rows"], manifest)
+        self._side = _Side(part["rows"], held_out, manifest)
+        self.size = self.rows = self._side.size
+        tokens = sum(int(self._file.lengths[a * per_row : b * per_row].sum()) for a, b in held_out)
+        targets = sum(int(self._targets[a:b].sum()) for a, b in held_out)
+        self.tokens = self._side.share(part["tokens"], tokens)
+        self.targets = self._side.share(part["targets"], targets)
+
+    def _sequences(self, row: int) -> range:
+        return range(row * self._per_row, (row + 1) * self._per_row)
+
+    def counts(self, index: int) -> tuple[int, int]:
+        row, _ = self._side.locate(index)
+        length = sum(self._file.lengths.item(i) for i in self._sequences(row))
+        return length, self._targets.item(row)
+
+    def read(self, index: int) -> list[Document]:
+        documents, (row, _) = [], self._side.locate(index)
+        for span in map(self._file.sequence, self._sequences(row)):
+            tokens = self._file.tokens[span].astype(np.int64)
+            labels = np.where(self._mask[span], tokens, IGNORE)
+            documents.append(Document(tokens, np.append(labels[1:], IGNORE)))
+        return documents
