@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from yafsdp.models.attention import resolve_backend
-from yafsdp.models.lora import LoraConfig, LoraLinear
+from yafsdp.models.errors import ModelError
+from yafsdp.models.lora import PEFT_PREFIX, LoraConfig, LoraLinear
 
 
 def seed_for(seed: int, name: str) -> int:
@@ -69,6 +70,19 @@ class CausalLM(nn.Module, abc.ABC):
     def _hf_name(self, name: str) -> str:
         """Translates our name for a tensor or module to transformers' name."""
 
+    def _token_modules(self) -> list[nn.Module]:
+        """The embedding and the output head."""
+        raise NotImplementedError
+
+    def token_tables(self) -> dict[str, nn.Parameter]:
+        """The embedding's, then the head's parameters, by transformers' names, tied or not."""
+        names = {module: name for name, module in self.named_modules()}
+        return {
+            self._hf_name(f"{names[module]}.{name}"): parameter
+            for module in self._token_modules()
+            for name, parameter in module.named_parameters(recurse=False)
+        }
+
     def units_unread_in_backward(self) -> list[nn.Module]:
         """The units whose backward does not read their weights."""
         return []
@@ -111,7 +125,7 @@ class CausalLM(nn.Module, abc.ABC):
 
     def hf_parameters(self) -> dict[str, Tensor]:
         """Base weights (a tied one once) and stored buffers, under transformers' names."""
-        adapters = set(self.adapter_parameters().values())
+        adapters = set(self._lora_matrices().values())
         named: dict[str, Tensor] = {n: p for n, p in self.named_parameters() if p not in adapters}
         if buffers := dict(self.named_buffers()):
             stored = self.state_dict(keep_vars=True)
@@ -119,9 +133,16 @@ class CausalLM(nn.Module, abc.ABC):
         return {self._hf_name(n.replace(".base_layer.", ".")): t for n, t in named.items()}
 
     def adapter_parameters(self) -> dict[str, nn.Parameter]:
-        """LoRA weights under their names in PEFT's adapter_model.safetensors."""
+        """LoRA weights under their names in PEFT's adapter_model.safetensors.
+
+        With `train_embeddings` they include `token_tables`, which stay in `hf_parameters` too.
+        """
+        tables = self.token_tables() if self.lora and self.lora.train_embeddings else {}
+        return self._lora_matrices() | {PEFT_PREFIX + name: p for name, p in tables.items()}
+
+    def _lora_matrices(self) -> dict[str, nn.Parameter]:
         return {
-            f"base_model.model.{self._hf_name(name)}.{matrix}.weight": getattr(layer, matrix)
+            f"{PEFT_PREFIX}{self._hf_name(name)}.{matrix}.weight": getattr(layer, matrix)
             for name, layer in self._adapters()
             for matrix in ("lora_A", "lora_B")
         }
@@ -132,6 +153,8 @@ class CausalLM(nn.Module, abc.ABC):
     @contextlib.contextmanager
     def adapters_disabled(self) -> Iterator[None]:
         """Turns LoRA off. With activation checkpointing, backward must run in this context too."""
+        if self.lora and self.lora.train_embeddings:
+            raise ModelError("the base model is not kept when LoRA has train_embeddings")
         before = {layer: layer.enabled for _, layer in self._adapters()}
         for layer in before:
             layer.enabled = False
@@ -142,8 +165,8 @@ class CausalLM(nn.Module, abc.ABC):
                 layer.enabled = enabled
 
     def initial_adapters(self, seed: int) -> Iterator[tuple[str, Tensor]]:
-        """Yields values for `adapter_parameters`. A is drawn as in nn.Linear, and B is zero."""
-        for name, parameter in self.adapter_parameters().items():
+        """Yields values for the LoRA matrices. A is drawn as in nn.Linear, and B is zero."""
+        for name, parameter in self._lora_matrices().items():
             value = torch.zeros(parameter.shape, device="cpu")
             if name.endswith("lora_A.weight"):
                 bound = parameter.shape[1] ** -0.5
@@ -152,7 +175,7 @@ class CausalLM(nn.Module, abc.ABC):
             yield name, value
 
     def init_adapters(self, seed: int) -> None:
-        """Fills the LoRA weights only, after `to_empty`."""
+        """Fills the LoRA matrices only, after `to_empty`."""
         _fill(self.adapter_parameters(), self.initial_adapters(seed))
 
     def init_weights(self, seed: int) -> None:

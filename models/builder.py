@@ -10,7 +10,7 @@ from yafsdp.models.base import CausalLM
 from yafsdp.models.errors import ModelError
 from yafsdp.models.llama.model import Llama
 from yafsdp.models.llama.ops import select_ops
-from yafsdp.models.lora import LoraConfig, add_adapters
+from yafsdp.models.lora import LoraConfig, add_adapters, train_tables
 from yafsdp.models.spec import ModelSpec
 
 
@@ -28,9 +28,10 @@ def build(
     """Builds the model in fp32 on the meta device. Shard it, call `to_empty`, then fill it.
 
     The base weights are frozen under `lora` or `frozen`, and then have `frozen_dtype` if it is
-    given. The first `recompute_layers` blocks recompute their activations; a larger number means
-    all. `fused=False` uses plain PyTorch operations only. `dropout=False` turns off every dropout,
-    which a loss that compares two models' likelihoods needs.
+    given; `lora.train_embeddings` spares the embedding and the head, unless `frozen`. The first
+    `recompute_layers` blocks recompute their activations; a larger number means all. `fused=False`
+    uses plain PyTorch operations only. `dropout=False` turns off every dropout, which a loss that
+    compares two models' likelihoods needs.
     """
     check_backend(attention)
     if recompute_layers < 0:
@@ -49,11 +50,14 @@ def build(
     if recompute_layers:
         model.recompute_blocks(recompute_layers)
     if frozen or lora is not None:
-        for parameter in model.parameters():
+        trains_tables = lora is not None and lora.train_embeddings and not frozen
+        trained = set(model.token_tables().values()) if trains_tables else set()
+        for parameter in (p for p in model.parameters() if p not in trained):
             parameter.requires_grad_(False)
             if frozen_dtype is not None and parameter.is_floating_point():
                 parameter.data = parameter.data.to(frozen_dtype)
     if lora is not None:
         lora = lora if dropout else dataclasses.replace(lora, dropout=0.0)
+        lora = train_tables(lora, model.token_tables()) if lora.train_embeddings else lora
         model.lora = add_adapters(model, lora, head, linear)
     return model

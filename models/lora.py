@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from yafsdp.models.errors import ModelError
 
+PEFT_PREFIX = "base_model.model."
+
 
 @dataclass(frozen=True)
 class LoraConfig:
@@ -23,6 +25,12 @@ class LoraConfig:
     targets: tuple[str, ...] = ()
     fan_in_fan_out: bool = False
     """Whether base weights are stored [in, out], as GPT-2's are. `model.lora` has it filled in."""
+    train_embeddings: bool = False
+    """Whether the embedding and the output head are trained in full."""
+    modules_to_save: tuple[str, ...] = ()
+    """The names of those two modules. `model.lora` has it filled in."""
+    ensure_weight_tying: bool = False
+    """Whether those two share their weight. `model.lora` has it filled in."""
 
     def __post_init__(self) -> None:
         targets = [self.targets] if isinstance(self.targets, str) else self.targets or ()
@@ -47,6 +55,8 @@ class LoraConfig:
             "fan_in_fan_out": self.fan_in_fan_out,
             "bias": "none",
             "inference_mode": True,
+            **({"modules_to_save": list(self.modules_to_save)} if self.modules_to_save else {}),
+            **({"ensure_weight_tying": True} if self.ensure_weight_tying else {}),
         }
 
 
@@ -88,6 +98,14 @@ class LoraLinear(nn.Module):
 
 def _is_transposed(module: nn.Module) -> bool:
     return type(module).__name__ == "Conv1D"  # transformers' linear layer with an [in, out] weight
+
+
+def train_tables(config: LoraConfig, tables: dict[str, nn.Parameter]) -> LoraConfig:
+    """Returns `config` with the modules of a model's `token_tables` spelled out."""
+    modules = tuple(dict.fromkeys(name.rpartition(".")[0] for name in tables))
+    # PEFT would drop the bias of a head that it ties.
+    tied = len(tables) > 1 and len({id(table) for table in tables.values()}) == 1
+    return dataclasses.replace(config, modules_to_save=modules, ensure_weight_tying=tied)
 
 
 def add_adapters(

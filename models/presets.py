@@ -4,6 +4,7 @@ import difflib
 from typing import Any
 
 from yafsdp.models.errors import ModelError
+from yafsdp.models.overrides import ROPE_TABLES, merged
 from yafsdp.models.spec import ModelSpec, from_hf_config
 
 
@@ -63,15 +64,37 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 def preset(name: str, **shape_overrides: Any) -> ModelSpec:
     """The preset `name`, with keys of its config.json replaced (`num_hidden_layers=4`)."""
-    if name not in PRESETS:
-        raise ModelError(f"unknown preset {name!r}{_choices(name, list(PRESETS))}")
-    config = PRESETS[name]
-    keys = [key for key in config if key not in ("architectures", "model_type")]
+    config = preset_config(name)
+    keys = [key for key in PRESETS[name] if key not in ("architectures", "model_type")]
+    keys.append("rope_parameters")
     for key in shape_overrides:
         if key not in keys:
             raise ModelError(f"a preset has no key {key!r}{_choices(key, keys)}")
-    merged = {**config, **shape_overrides}
-    return from_hf_config({key: value for key, value in merged.items() if value is not None})
+    return from_hf_config(without_nulls(merged(*preset_entries(config, shape_overrides))))
+
+
+def preset_config(name: str) -> dict[str, Any]:
+    """The contents of the preset's config.json."""
+    if name not in PRESETS:
+        raise ModelError(f"unknown preset {name!r}{_choices(name, list(PRESETS))}")
+    return without_nulls(PRESETS[name])
+
+
+def preset_entries(
+    config: dict[str, Any], asked: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A preset's config and the entries to merge into it. Null restores transformers' default."""
+    if asked.get("model_type", "llama") != "llama":
+        raise ModelError("a preset is a LLaMA; for another model_type, give the config alone")
+    nulls = {key for key, value in asked.items() if value is None and key not in ROPE_TABLES}
+    kept = [
+        {key: entries[key] for key in entries if key not in nulls} for entries in (config, asked)
+    ]
+    return kept[0], kept[1]
+
+
+def without_nulls(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if value is not None}
 
 
 def _choices(given: str, known: list[str]) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 from yafsdp.json_files import read_json_object
 from yafsdp.models.errors import ModelError
 from yafsdp.models.llama.config import LlamaConfig, llama_config
+from yafsdp.models.overrides import merged
 
 _MAX_CONFIG_BYTES = 8 * 2**20
 _INDEX = "model.safetensors.index.json"
@@ -54,10 +55,12 @@ class ModelSpec:
         return llama.parameters, multiplied, layers * llama.num_attention_heads * llama.head_dim
 
     def weights_folder(self) -> Path:
-        """The local folder with the model's safetensors files; downloads them if need be."""
+        """The local folder with the safetensors files, downloaded if need be, or a checkpoint."""
         if self.source is None:
             raise ModelError("this model starts from fresh weights and has no folder")
         folder = Path(self.source)
+        if is_run(folder) or (folder.parent.name == "checkpoints" and is_run(folder.parents[1])):
+            return folder
         if not folder.is_dir():
             # Repositories often hold the weights again in other formats and precisions.
             folder = _download(self.source, ["*config.json", _INDEX, "model.safetensors"])
@@ -70,6 +73,14 @@ class ModelSpec:
                 "loaded: convert them with transformers' from_pretrained and save_pretrained"
             )
         return folder
+
+
+def is_run(folder: Path) -> bool:
+    """Whether the folder is the `output_dir` of a run."""
+    has_config = (folder / "model" / "config.json").is_file()
+    return has_config and any(
+        (folder / n).exists() for n in ("checkpoints", "resolved-recipe.yaml")
+    )
 
 
 def from_hf_config(config: dict[str, Any], source: str | None = None) -> ModelSpec:
@@ -91,6 +102,15 @@ def from_hf_config(config: dict[str, Any], source: str | None = None) -> ModelSp
 
 def from_pretrained(path_or_hub_id: str | Path, **overrides: Any) -> ModelSpec:
     """Reads only the config.json of a Hugging Face folder or hub id; `overrides` replace keys."""
+    config, source = read_config(path_or_hub_id)
+    try:
+        return from_hf_config(merged(config, overrides), source)
+    except ModelError as error:
+        raise ModelError(f"{source}/config.json: {error}") from None
+
+
+def read_config(path_or_hub_id: str | Path) -> tuple[dict[str, Any], str]:
+    """The contents of a model's config.json, and its absolute folder or its hub id."""
     source = str(path_or_hub_id)
     folder = Path(source).expanduser()
     if folder.is_dir():
@@ -106,11 +126,7 @@ def from_pretrained(path_or_hub_id: str | Path, **overrides: Any) -> ModelSpec:
         if (folder / "adapter_config.json").is_file():
             raise ModelError(f"{source} holds only an adapter; merge it into its base model first")
         raise ModelError(f"{source} holds no config.json, so it is not a Hugging Face model")
-    config = read_json_object(path, ModelError, _MAX_CONFIG_BYTES)
-    try:
-        return from_hf_config({**config, **overrides}, source)
-    except ModelError as error:
-        raise ModelError(f"{path}: {error}") from None
+    return read_json_object(path, ModelError, _MAX_CONFIG_BYTES), source
 
 
 def _download(hub_id: str, patterns: list[str]) -> Path:

@@ -1,47 +1,133 @@
 """From a recipe to a plain description of its model."""
 
+import logging
+import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from yafsdp import models
+from yafsdp import data, models
 from yafsdp.errors import UsageError
+from yafsdp.json_files import read_json_object
+from yafsdp.launch.recipe.earlier_run import EarlierRun
 from yafsdp.launch.recipe.schema import Recipe
+from yafsdp.models.configure import configured, context_length, with_vocabulary
+from yafsdp.models.presets import preset_config, preset_entries, without_nulls
+from yafsdp.models.spec import read_config
+
+logger = logging.getLogger(__name__)
 
 
 def model_spec(recipe: Recipe) -> models.ModelSpec:
+    """The recipe's model. An earlier run's `source` is `<run>/checkpoints/step-N`."""
     model = recipe.model
     try:
-        if model.path:
-            return models.from_pretrained(model.path, **model.config)
-        if model.name:
-            return models.preset(model.name, **model.config)
-        return models.from_hf_config(model.config)
+        base, source = _base_config(recipe)
+        if (spec := _as_started(recipe, base, source)) is None:
+            asked = model.config
+            if model.name:
+                base, asked = preset_entries(base, asked)
+            spec = configured(base, asked, source)
+        return _with_new_tokens(recipe, spec) if model.add_special_tokens else spec
     except models.ModelError as error:
         keys = [key for key in ("name", "path", "config") if getattr(model, key)]
         raise UsageError(f"{', '.join(f'model.{key}' for key in keys)}: {error}") from None
 
 
+def _base_config(recipe: Recipe) -> tuple[dict[str, Any], str | None]:
+    """The config that `model.config` changes, and the source of the weights."""
+    path, earlier = recipe.model.path, EarlierRun.at(recipe.model.path)
+    if not path:
+        return preset_config(recipe.model.name) if recipe.model.name else {}, None
+    folder, own = earlier.folder if earlier else Path(path).expanduser().resolve(), run_dir(recipe)
+    if folder in (own.resolve(), own.resolve() / "model"):
+        raise UsageError(
+            f"model.path: {path} is this run's own output_dir. To start from it, choose another "
+            "output_dir; to resume it, give the model that it started from"
+        )
+    if earlier:
+        return read_config(earlier.files)[0], earlier.pinned().source
+    return read_config(path)
+
+
+def _as_started(
+    recipe: Recipe, base: Mapping[str, Any], source: str | None
+) -> models.ModelSpec | None:
+    """The model of a run that holds checkpoints and took `model.config` entry for entry.
+
+    The first release did so without a check, and its runs must resume as they were trained.
+    """
+    folder, asked = run_dir(recipe), recipe.model.config
+    recorded = folder / "model" / "config.json"
+    if not (asked and recorded.is_file() and any(folder.glob("checkpoints/step-*"))):
+        return None
+    config, started = {**base, **asked}, read_json_object(recorded, UsageError)
+    config = without_nulls(config) if recipe.model.name else config
+    keys = {*config, *started} - {"dtype", "torch_dtype", "eos_token_id"}
+    same = all(config.get(key) == started.get(key) for key in keys)
+    return models.from_hf_config(config, source) if same else None
+
+
+def _with_new_tokens(recipe: Recipe, spec: models.ModelSpec) -> models.ModelSpec:
+    tokens, asked = recipe.model.add_special_tokens, recipe.model.config
+    size = data.load_tokenizer(tokenizer_name(recipe), None, tokens).vocab_size
+    if size > spec.vocab_size and "vocab_size" in {**asked, **(asked.get("text_config") or {})}:
+        raise UsageError(
+            f"model.config: vocab_size is {spec.vocab_size:,}, and with model.add_special_tokens "
+            f"the tokenizer has {size:,} tokens; raise it, or leave it out"
+        )
+    return with_vocabulary(spec, size)
+
+
+def tokenizer_name(recipe: Recipe) -> str:
+    """What `data.load_tokenizer` takes: `data.tokenizer`, else the model's own, else bytes."""
+    if recipe.data.tokenizer:
+        return recipe.data.tokenizer
+    earlier = EarlierRun.at(recipe.model.path)
+    return str(earlier.files) if earlier else recipe.model.path or "bytes"
+
+
 def lora_config(recipe: Recipe) -> models.LoraConfig | None:
     if (lora := recipe.lora) is None:
         return None
-    return models.LoraConfig(lora.rank, lora.alpha, lora.dropout, tuple(lora.targets))
+    targets, tables = tuple(lora.targets), lora.train_embeddings
+    return models.LoraConfig(lora.rank, lora.alpha, lora.dropout, targets, train_embeddings=tables)
 
 
 def check_model(recipe: Recipe, spec: models.ModelSpec) -> None:
-    """Raises UsageError where the recipe asks for what this model does not have."""
-    if spec.max_positions and recipe.data.seq_len > spec.max_positions:
+    """Raises UsageError where the recipe asks for what this model does not have.
+
+    It also warns of a `data.seq_len` that the model can take but was not made for.
+    """
+    seq_len, lora = recipe.data.seq_len, recipe.lora
+    if spec.max_positions and seq_len > spec.max_positions:
         raise UsageError(
-            f"data.seq_len: the model has {spec.max_positions} positions, not {recipe.data.seq_len}"
+            f"data.seq_len: the model has {spec.max_positions} positions, not {seq_len}"
         )
     if recipe.model.attention not in models.ATTENTION_BACKENDS:
         raise UsageError(
             f"model.attention: should be one of {', '.join(models.ATTENTION_BACKENDS)}, "
             f"not {recipe.model.attention!r}"
         )
-    if recipe.lora and recipe.lora.targets:
+    if lora and lora.train_embeddings and recipe.objective_class.has_reference:
+        raise UsageError(
+            f"lora.train_embeddings: under LoRA the reference of {recipe.objective} is the frozen "
+            "base, which this would change. Teach new tokens in an sft run, and give that run as "
+            "model.path"
+        )
+    if lora and lora.targets:
         try:
             models.build(spec, lora=lora_config(recipe))
         except models.ModelError as error:
             raise UsageError(f"lora.targets: {error}") from None
+    # Under torchrun every rank comes here.
+    if seq_len > (length := context_length(spec) or seq_len) and os.getenv("RANK", "0") == "0":
+        logger.warning(
+            "%s",
+            f"data.seq_len ({seq_len:,}) is above the model's max_position_embeddings "
+            f"({length:,}), so servers will cut the export's context at {length:,}. To extend it, "
+            "set max_position_embeddings, and rope_scaling or rope_theta, in model.config",
+        )
 
 
 def run_dir(recipe: Recipe) -> Path:

@@ -54,12 +54,12 @@ def peak_flops(device_name: str) -> float | None:
 def known_shape(recipe: Recipe) -> models.ModelSpec | None:
     """The recipe's model, if that needs no file and no hub."""
     path = recipe.model.path
-    if not path:
-        return specs.model_spec(recipe)
-    if path not in _GATED_PRESETS or Path(path).exists():
+    if path and (path not in _GATED_PRESETS or Path(path).exists()):
         return None
-    config = models.preset(_GATED_PRESETS[path]).hf_config | recipe.model.config
-    model = recipe.model.model_copy(update={"path": None, "config": config})
+    name = _GATED_PRESETS[path] if path else recipe.model.name
+    # A few new tokens hardly change a plan, and counting them needs the tokenizer's files.
+    shape = {"path": None, "name": name, "add_special_tokens": []}
+    model = recipe.model.model_copy(update=shape)
     return specs.model_spec(recipe.model_copy(update={"model": model}))
 
 

@@ -1,19 +1,25 @@
-"""Opens a trained model: a run's folder, an exported model or adapter, or a hub id."""
+"""Opens a trained model: a run or one of its steps, an exported model or adapter, or a hub id."""
 
+import contextlib
 import dataclasses
 from pathlib import Path
 from typing import Any
 
 from yafsdp import checkpoint, data, models
+from yafsdp.checkpoint.errors import format_list
 from yafsdp.checkpoint.hf.exporter import ADAPTER_WEIGHTS
-from yafsdp.checkpoint.hf.model_files import ADAPTER_CONFIG, GENERATION_CONFIG, MODEL_FOLDER
+from yafsdp.checkpoint.hf.model_files import ADAPTER_CONFIG, GENERATION_CONFIG
 from yafsdp.checkpoint.hf.safetensors_files import read_header
 from yafsdp.checkpoint.reader import list_mismatches, load_tensors
 from yafsdp.errors import UsageError
 from yafsdp.json_files import read_json_object
+from yafsdp.launch.recipe.earlier_run import EarlierRun
+from yafsdp.launch.run.base_weights import load_base
+from yafsdp.models.configure import with_vocabulary
+from yafsdp.models.lora import PEFT_PREFIX
 
 # PEFT's variants of LoRA that would load without complaint and compute something else.
-_OTHER_LORAS = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "modules_to_save")
+_OTHER_LORAS = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern")
 
 
 def _lora(path: Path) -> tuple[models.LoraConfig, str | None]:
@@ -22,10 +28,35 @@ def _lora(path: Path) -> tuple[models.LoraConfig, str | None]:
     try:
         if config["peft_type"] != "LORA" or any(map(config.get, _OTHER_LORAS)):
             raise TypeError
-        lora = models.LoraConfig(config["r"], config["lora_alpha"], 0.0, config["target_modules"])
+        shape = config["r"], config["lora_alpha"], 0.0, config["target_modules"]
+        lora = models.LoraConfig(*shape, train_embeddings=bool(config.get("modules_to_save")))
     except (KeyError, TypeError):
         raise UsageError(f"{path} is not plain LoRA; merge it into its model with PEFT") from None
     return lora, config.get("base_model_name_or_path")
+
+
+def _open_base(
+    base: str, files: Path, lora: models.LoraConfig
+) -> tuple[models.ModelSpec, data.Tokenizer, range]:
+    """The base of the adapter in `files`, the tokenizer, and the tokens that the base lacks."""
+    run = EarlierRun.at(base)
+    base_files = str(run.files) if run else base
+    spec = models.from_pretrained(base_files)
+    if run:
+        spec = dataclasses.replace(spec, source=run.pinned().source)
+    if not (files / "tokenizer_config.json").exists():
+        return spec, data.load_tokenizer(base_files), range(0)
+    tokenizer, old_size = data.load_tokenizer(files), spec.vocab_size
+    with contextlib.suppress(data.DataError):  # The base may have no tokenizer of its own.
+        old_size = data.load_tokenizer(base_files).vocab_size
+    new_ids = range(old_size, tokenizer.vocab_size)
+    size = tokenizer.vocab_size if new_ids else 0
+    if lora.train_embeddings:
+        stored = read_header(files / ADAPTER_WEIGHTS)
+        size = max(
+            (t.shape[0] for n, t in stored.items() if t.shape and ".lora_" not in n), default=0
+        )
+    return with_vocabulary(spec, size), tokenizer, new_ids
 
 
 @dataclasses.dataclass
@@ -35,42 +66,53 @@ class Trained:
     lora: models.LoraConfig | None
     tokenizer: Any
     stop_ids: set[int]
-    saved: checkpoint.Manifest | None  # For a run's folder, this is its newest checkpoint.
+    run: EarlierRun | None
+    new_ids: range  # An adapter's tokens that its base model lacks.
 
     @classmethod
     def open(cls, path: str) -> "Trained":
-        folder = Path(path).expanduser()
-        saved = checkpoint.peek(folder / "checkpoints")
-        if not saved and (folder / MODEL_FOLDER / GENERATION_CONFIG).exists():
+        run = EarlierRun.at(path)
+        if run and not run.steps():
             raise UsageError(f"{path} has no checkpoint yet")
-        files = folder / MODEL_FOLDER if saved else folder
-        described_by = tokenizer = str(files) if files.exists() else path
-        lora = None
-        if (files / ADAPTER_CONFIG).exists():
-            lora, base = _lora(files / ADAPTER_CONFIG)
-            if not saved:
-                if not base:
-                    raise UsageError(f"{path} names no base model; export its run with --merge")
-                described_by = base
-                tokenizer = tokenizer if (files / "tokenizer_config.json").exists() else base
-        spec, loaded = models.from_pretrained(described_by), data.load_tokenizer(tokenizer)
-        stop_ids = set(loaded.stop_ids)
+        files = run.files if run else Path(path).expanduser()
+        lora, base = (
+            _lora(files / ADAPTER_CONFIG) if (files / ADAPTER_CONFIG).exists() else (None, None)
+        )
+        if lora and not run:
+            if not base:
+                raise UsageError(f"{path} names no base model; export its run with --merge")
+            spec, tokenizer, new_ids = _open_base(base, files, lora)
+        else:
+            name, new_ids = str(files) if files.exists() else path, range(0)
+            spec, tokenizer = models.from_pretrained(name), data.load_tokenizer(name)
+        stop_ids = set(tokenizer.stop_ids)
         if (files / GENERATION_CONFIG).exists():
             ends = read_json_object(files / GENERATION_CONFIG, UsageError).get("eos_token_id")
             listed = ends if isinstance(ends, list) else [ends]
             stop_ids.update(end for end in listed if isinstance(end, int))
-        return cls(folder, spec, lora, loaded, stop_ids, saved)
+        return cls(files, spec, lora, tokenizer, stop_ids, run, new_ids)
 
     def fill(self, model: models.CausalLM) -> None:
         """Loads the weights into a model that was built from `spec` and `lora`, sharded or not."""
         weights, adapters = model.hf_parameters(), model.adapter_parameters()
-        if self.saved:
+        if self.run:
             state = checkpoint.training_state(weights, adapters=adapters)
-            checkpoint.open_checkpoint(self.folder / "checkpoints").load(state)
+            checkpoint.open_checkpoint(self.run.checkpoints, self.run.step).load(state)
             return
-        checkpoint.import_weights(weights, self.spec.weights_folder(), convert=model.convert_stored)
+        load_base(self.spec, model, self.new_ids)
         if adapters:
-            stored = read_header(self.folder / ADAPTER_WEIGHTS)
-            if faults := list_mismatches(adapters, stored):
-                raise UsageError(f"{self.folder / ADAPTER_WEIGHTS} does not fit its model.{faults}")
+            path = self.folder / ADAPTER_WEIGHTS
+            stored = read_header(path)
+            unused = format_list("unused", [name for name in stored if name not in adapters])
+            if faults := list_mismatches(adapters, stored) + unused or _untied(model, stored):
+                raise UsageError(f"{path} does not fit its model; merge it with PEFT.{faults}")
             load_tensors(adapters, stored)
+
+
+def _untied(model: models.CausalLM, stored: dict[str, Any]) -> str:
+    """Lists a tied embedding and head that PEFT trained apart. The first rows tell."""
+    if not (model.lora and model.lora.ensure_weight_tying):
+        return ""
+    names = [PEFT_PREFIX + name for name in model.token_tables()]
+    first, second = (stored[name].read(range(min(64, stored[name].shape[0]))) for name in names)
+    return "" if first.equal(second) else format_list("tied, but stored with other values", names)

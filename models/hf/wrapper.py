@@ -13,6 +13,7 @@ from yafsdp.models.base import CausalLM
 from yafsdp.models.errors import ModelError
 from yafsdp.models.hf import config as hf_config
 from yafsdp.models.hf import weights
+from yafsdp.models.hf.rope import RopePerDocument
 
 # These families mix tokens only through transformers' attention interface, and pass it all their
 # attention options. The tests compare each with its own eager code, document by document.
@@ -88,6 +89,7 @@ class TransformersLM(CausalLM):
         self._uses_loss_function = True
         self._auxiliary_loss: Tensor | None = None
         self._block_names = weights.block_names(self.hf)
+        self._rope = RopePerDocument(self.hf, self.packed)
 
     def _choose_attention(self, text: Any) -> str | None:
         if self.packed:
@@ -127,6 +129,7 @@ class TransformersLM(CausalLM):
                 f"a document has {max_seqlen} tokens, and the model has only "
                 f"{self._max_positions} positions; lower the sequence length"
             )
+        self._rope.cu_seqlens = cu_seqlens
         if self.packed:
             packing = Packing(len(tokens), cu_seqlens, max_seqlen, self._attention)
             inputs = {"position_ids": positions[None], "packing": packing}
@@ -197,6 +200,10 @@ class TransformersLM(CausalLM):
 
     def convert_stored(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         return weights.convert_stored(hf_config.skeleton(self._parsed), stored)
+
+    def _token_modules(self) -> list[nn.Module]:
+        modules = self.hf.get_input_embeddings(), self.hf.get_output_embeddings()
+        return [module for module in modules if module is not None]
 
     def _hf_name(self, name: str) -> str:
         return name.removeprefix("hf.")

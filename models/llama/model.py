@@ -235,5 +235,8 @@ class Llama(CausalLM):
                 std = self.config.initializer_range
                 yield name, torch.empty(shape, device=device).normal_(0, std, generator=generator)
 
+    def _token_modules(self) -> list[nn.Module]:
+        return [self.embed_tokens, self.head]
+
     def _hf_name(self, name: str) -> str:
         return "lm_head.weight" if name == "head.weight" else f"model.{name.removeprefix('head.')}"

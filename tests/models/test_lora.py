@@ -42,6 +42,35 @@ def test_peft_loads_the_adapter_and_trains_it_alike(hf_config, targets, tmp_path
     assert_same_training(model, twin, *row([5, 1, 9]), pairs)
 
 
+@pytest.mark.parametrize(
+    "hf_config",
+    [config(tie_word_embeddings=True), config(), family("gpt2"), family("phi")],
+    ids=["tied", "untied", "gpt2", "biased-head"],
+)
+def test_peft_loads_trained_embeddings_and_trains_them_alike(hf_config, tmp_path):
+    lora = models.LoraConfig(4, 12, train_embeddings=True)
+    model = trained(hf_config, lora)
+    adapters = model.adapter_parameters()
+    assert {p for p in model.parameters() if p.requires_grad} == set(adapters.values())
+    save_file({n: p.clone() for n, p in adapters.items()}, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text(json.dumps(model.lora.peft_config(None)))
+    base = stock_twin(hf_config, make(hf_config))
+    twin = peft.PeftModel.from_pretrained(base, tmp_path, is_trainable=True)
+    theirs = {
+        name.replace(".modules_to_save", "").replace(".default", ""): parameter
+        for name, parameter in twin.named_parameters(remove_duplicate=False)
+        if parameter.requires_grad
+    }
+    assert theirs.keys() == adapters.keys()
+    pairs = {name: (adapters[name], theirs[name]) for name in adapters}
+    assert_same_training(model, twin, *row([5, 1, 9]), pairs)
+
+    mixed = models.build(models.from_hf_config(hf_config), lora=lora, frozen_dtype=torch.bfloat16)
+    assert all((p.dtype == torch.float32) == p.requires_grad for p in mixed.parameters())
+    with pytest.raises(models.ModelError, match="train_embeddings"), model.adapters_disabled():
+        pass
+
+
 def test_fresh_and_disabled_adapters_give_the_base_model():
     inputs, _ = row([6, 3])
     base = make(config(), frozen=True, frozen_dtype=torch.bfloat16)

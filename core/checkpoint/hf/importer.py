@@ -76,17 +76,34 @@ def import_weights(
     more than `weight_names.py` handles. It is the last resort, as it reads fused tensors whole.
     """
     stored = stored_weights(Path(folder))
+    load_tensors(parameters, match_weights(parameters, stored, Path(folder), convert))
+
+
+def match_weights(
+    parameters: Mapping[str, torch.Tensor],
+    stored: Mapping[str, Any],
+    folder: Path,
+    convert: Callable[[Mapping[str, Any]], dict[str, Any]] | None = None,
+    *,
+    adapt: Callable[[str, Any], Any] = lambda _name, tensor: tensor,
+    warn: bool = True,
+) -> dict[str, Any]:
+    """The stored form of each parameter, or CheckpointError with all that do not fit.
+
+    `adapt` may replace the tensor that was found for a name, such as by one with more rows.
+    """
     shapes = {name: tuple(tensor.shape) for name, tensor in parameters.items()}
     found, used = locate(shapes, stored)
-    if convert and list_mismatches(parameters, found):
+    if convert and list_mismatches(parameters, {n: adapt(n, t) for n, t in found.items()}):
         stored = convert(stored)
         found, used = locate(shapes, stored)
+    adapted = {name: adapt(name, tensor) for name, tensor in found.items()}
     quantized = [
         f"{name}: {tensor.dtype}"
         for name, tensor in found.items()
         if parameters[name].dtype.is_floating_point and tensor.dtype not in _FLOATS
     ]
-    faults = list_mismatches(parameters, found) + format_list(
+    faults = list_mismatches(parameters, adapted) + format_list(
         "quantized, so not trainable", quantized
     )
     unused = format_list(
@@ -99,6 +116,6 @@ def import_weights(
             f"the config ties the output head to the embedding, but {folder} holds a different "
             f"{HEAD}. Set model.config.tie_word_embeddings=false to train both."
         )
-    if unused and (not dist.is_initialized() or dist.get_rank() == 0):
+    if unused and warn and (not dist.is_initialized() or dist.get_rank() == 0):
         logger.warning("%s holds tensors that the model has no place for.%s", folder, unused)
-    load_tensors(parameters, found)
+    return adapted

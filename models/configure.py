@@ -1,0 +1,78 @@
+"""Applies a user's entries to a model's config, and refuses each one that would have no effect."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from yafsdp.models import overrides
+from yafsdp.models.errors import ModelError
+from yafsdp.models.llama.config import LlamaConfig
+from yafsdp.models.spec import ModelSpec, from_hf_config
+
+# Our LLaMA reads these, or hands them on to the export, so transformers need not be imported.
+_LLAMA_KEYS = {
+    *(field.name for field in dataclasses.fields(LlamaConfig) if field.name != "rope_type"),
+    *("rope_parameters", "model_type", "hidden_act", "max_position_embeddings"),
+    *("bos_token_id", "eos_token_id"),
+}
+_SET_ELSEWHERE = {
+    "dtype": "train.precision, or `yafsdp export --dtype`",
+    "torch_dtype": "train.precision, or `yafsdp export --dtype`",
+    "attn_implementation": "model.attention",
+    "_attn_implementation": "model.attention",
+}
+
+
+def configured(base: Mapping[str, Any], asked: Mapping[str, Any], source: str | None) -> ModelSpec:
+    """The model of the config `base` with the entries `asked`. `base` may be empty."""
+    config = overrides.merged(base, asked)
+    # A config that is given whole, as it was saved, also says which dtype it was saved in.
+    asked = {key: value for key, value in asked.items() if base or not key.endswith("dtype")}
+    for key, instead in _SET_ELSEWHERE.items():
+        if asked.get(key) is not None:
+            raise ModelError(f"{key} has no effect here; use {instead}")
+    if not asked:
+        return from_hf_config(config, source)
+    if config.get("model_type") in ("llama", "mistral") and asked.keys() <= _LLAMA_KEYS:
+        spec = from_hf_config(config, source)
+        read = {
+            "rope_theta",
+            *overrides.TYPE_KEYS,
+            *(spec.llama.rope_scaling if spec.llama else ()),
+        }
+        if spec.llama and overrides.asked_rope(asked).keys() <= read:
+            return spec
+    from yafsdp.models.hf import applied
+
+    if base:
+        config = applied.with_layer_lists(base, config)
+    spec = from_hf_config(config, source)
+    applied.check_applied(config, asked)
+    return spec
+
+
+def with_vocabulary(spec: ModelSpec, size: int) -> ModelSpec:
+    """The model with room for `size` tokens."""
+    if size <= spec.vocab_size:
+        return spec
+    config, entry = spec.hf_config, {"vocab_size": size}
+    if isinstance(config.get("text_config"), dict):
+        config = overrides.merged(config, {"text_config": entry})
+    if "vocab_size" in config or "text_config" not in config:
+        config = config | entry
+    grown = from_hf_config(config, spec.source)
+    if grown.vocab_size != size:
+        raise ModelError(f"the vocabulary of a {config['model_type']!r} model cannot be grown")
+    return grown
+
+
+def context_length(spec: ModelSpec) -> int | None:
+    """The config's `max_position_embeddings`, with transformers' default where it has none."""
+    if spec.llama is None:
+        from yafsdp.models.hf.config import parse
+
+        length = getattr(parse(spec.hf_config).get_text_config(), "max_position_embeddings", None)
+    else:
+        default = 2048 if spec.hf_config["model_type"] == "llama" else 131072
+        length = spec.hf_config.get("max_position_embeddings", default)
+    return length if isinstance(length, int) and length > 0 else None

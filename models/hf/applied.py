@@ -1,0 +1,176 @@
+"""Checks a user's config entries against the config and the model that transformers makes.
+
+transformers accepts any key, and lets some keys overrule others, without a word.
+"""
+
+import contextlib
+import difflib
+import importlib.util
+import json
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from yafsdp.models import overrides
+from yafsdp.models.errors import ModelError
+from yafsdp.models.hf.config import parse, skeleton
+
+# These say where a config came from. They change nothing, and nobody expects them to.
+_LABELS = ("model_type", "architectures", "transformers_version", "_name_or_path")
+_WINDOW_KEYS = ("sliding_window", "use_sliding_window")
+Keys = tuple[str, ...]
+
+
+def with_layer_lists(base: Mapping[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    """`config`, without the lists of `base` that transformers derived from entries now changed.
+
+    A saved config spells out `layer_types`, which would overrule a new depth or window.
+    """
+    for path, section in _sections(base):
+        layers = section.get("num_hidden_layers")
+        for key, value in section.items():
+            is_layer_list = isinstance(value, list) and len(value) == layers
+            if not is_layer_list or _entry(config, (*path, key)) != value:
+                continue
+            with contextlib.suppress(ModelError):  # The check of the whole config reports it.
+                derived, shorter = _without(base, (*path, key)), _without(config, (*path, key))
+                was, now = (_entry(parse(c).to_dict(), (*path, key)) for c in (derived, shorter))
+                if was == value != now:
+                    config = shorter
+    return config
+
+
+def _sections(config: Mapping[str, Any]) -> Iterator[tuple[Keys, Mapping[str, Any]]]:
+    yield (), config
+    if isinstance(text := config.get("text_config"), dict):
+        yield ("text_config",), text
+
+
+def _entry(config: Any, path: Keys) -> Any:
+    for key in path:
+        config = config.get(key) if isinstance(config, dict) else None
+    return config
+
+
+def _without(config: Mapping[str, Any], path: Keys) -> dict[str, Any]:
+    first, rest = path[0], path[1:]
+    if rest:
+        return {**config, first: _without(config[first], rest)}
+    return {key: value for key, value in config.items() if key != first}
+
+
+def check_applied(config: dict[str, Any], asked: Mapping[str, Any]) -> None:
+    """Raises ModelError, naming each entry of `asked` that the model of `config` would not show."""
+    parsed = parse(config)
+    if faults := list(_faults(config, parsed, asked, ())):
+        raise ModelError("; ".join(faults))
+    model = skeleton(parsed)
+    head = model.get_output_embeddings()
+    tied = head is not None and head.weight is model.get_input_embeddings().weight
+    for path, section in _sections(asked):
+        if section.get("tie_word_embeddings") not in (None, tied):
+            key = ".".join((*path, "tie_word_embeddings"))
+            advice = "; set it both at the top and in text_config" * ("text_config" in config)
+            raise ModelError(f"{key} has no effect on this model{advice}")
+
+
+def _faults(
+    config: dict[str, Any], parsed: Any, asked: Mapping[str, Any], path: Keys
+) -> Iterator[str]:
+    prefix = "".join(f"{key}." for key in path)
+    rotary = "rope_parameters" in _declared(parsed)
+    if rotary:
+        rope = parsed.rope_parameters or {}
+        if wanted := overrides.asked_rope(asked):
+            faults = _rope_faults(parsed, rope, overrides.per_layer(wanted, rope))
+            yield from (f"the rope{' of ' * bool(path)}{'.'.join(path)}{f}" for f in faults)
+    for key, value in asked.items():
+        if key in _LABELS or (rotary and key in overrides.ROPE_KEYS):
+            continue
+        inner = getattr(parsed, key, None) if key in parsed.sub_configs else None
+        if isinstance(inner, transformers.PreTrainedConfig) and isinstance(value, dict):
+            yield from _faults(config, inner, value, (*path, key))
+        elif value is not None and (fault := _fault(config, parsed, value, (*path, key))):
+            yield f"{prefix}{key} {fault}"
+
+
+def _fault(config: dict[str, Any], parsed: Any, value: Any, path: Keys) -> str | None:
+    key, declared = path[-1], _declared(parsed)
+    if key in declared:
+        if _plain(found := getattr(parsed, key)) != _plain(value):
+            return f"is {value!r}, but other entries of the config make it {found!r}"
+        layers = getattr(parsed, "layer_types", None)
+        if key in _WINDOW_KEYS and value and layers and set(layers) == {"full_attention"}:
+            return "has no effect, because layer_types has no sliding_attention layer"
+        return None
+    if key not in overrides.ROPE_KEYS and _changes_other_entries(config, path):
+        return None
+    own_key = "rope_parameters" if key in overrides.ROPE_KEYS else key
+    for name in sorted(parsed.sub_configs, key=lambda name: name != "text_config"):
+        if (inner := getattr(parsed, name, None)) is not None and own_key in _declared(inner):
+            return f"belongs in {name}: write {'.'.join((*path[:-1], name, key))}"
+    if re.search(rf'config(\.|, "){re.escape(key)}\b', _model_code(parsed)):
+        return None
+    near = difflib.get_close_matches(key, declared, n=1, cutoff=0.8)
+    hint = f"; did you mean {near[0]!r}?" if near else ""
+    return f"is not a setting that this {parsed.model_type!r} model reads{hint}"
+
+
+def _changes_other_entries(config: dict[str, Any], path: Keys) -> bool:
+    """Whether the key is an older name, such as GPT-NeoX's `rotary_pct`, and is still heeded."""
+    ours = _without(parse(config).to_dict(), path)
+    try:
+        others = [parse(c).to_dict() for c in (_without(config, path), _doubled(config, path))]
+    except ModelError:
+        return True
+    return any(_without(other, path) != ours for other in others)
+
+
+def _doubled(config: Mapping[str, Any], path: Keys) -> dict[str, Any]:
+    """Another value for a number, since one that equals the default changes nothing if left out."""
+    value = config[path[0]]
+    if path[1:]:
+        return {**config, path[0]: _doubled(value, path[1:])}
+    return {**config, path[0]: 2 * value if type(value) in (int, float) else value}
+
+
+def _rope_faults(parsed: Any, rope: Mapping[str, Any], asked: Mapping[str, Any]) -> Iterator[str]:
+    kind = rope.get("rope_type", "default")
+    if not isinstance(kind, str) or kind not in ("default", *ROPE_INIT_FUNCTIONS):
+        yield f" has no type {kind!r}; choose from default, {', '.join(ROPE_INIT_FUNCTIONS)}"
+        return
+    read = {"rope_theta", *overrides.SCALING_KEYS.get(kind, asked)}
+    for key, value in asked.items():
+        if isinstance(value, dict):
+            if key in parsed.nested_rope_parameter_keys(rope):
+                yield from _rope_faults(parsed, rope[key], value)
+            else:
+                yield f" has no table for layers of the type {key!r}"
+        elif key in overrides.TYPE_KEYS or value is None:
+            continue
+        elif key not in read and f'"{key}"' not in _model_code(parsed):
+            if (key, value) != ("partial_rotary_factor", 1):
+                yield f" does not read {key} when its rope_type is {kind!r}"
+        elif rope.get(key) != value:
+            yield (
+                f" has {key} {rope.get(key)!r} and not {value!r}, because another entry of the "
+                "config overrules it; set that one too"
+            )
+
+
+def _declared(parsed: Any) -> set[str]:
+    return {*parsed.__dataclass_fields__, *parsed.attribute_map}
+
+
+def _model_code(parsed: Any) -> str:
+    """The text of the family's modeling file. Some read entries that no config class declares."""
+    found = importlib.util.find_spec(type(parsed).__module__.replace("configuration_", "modeling_"))
+    return Path(found.origin).read_text("utf-8") if found and found.origin else ""
+
+
+def _plain(value: Any) -> Any:
+    return json.loads(json.dumps(value, default=lambda other: str(other).removeprefix("torch.")))
