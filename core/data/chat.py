@@ -1,103 +1,100 @@
-"""Applies a chat template, and finds the assistant's answers in the text that it gives.
+"""Turns a conversation into a sample's text, and tells which of its tokens are targets."""
 
-Few templates mark their answers, and searching for an answer's text fails when a template trims
-it or a user quotes it. So the template is rendered again on parts of the conversation.
-"""
-
-import os
-from dataclasses import replace
+import bisect
 from typing import Any
 
 import numpy as np
 
+from yafsdp.data.answers import Answer, AnswerFinder
+from yafsdp.data.chat_format import ChatFormat
 from yafsdp.data.errors import DataError
 from yafsdp.data.examples import Conversation
-from yafsdp.data.tokenizer import PLACEHOLDER, Tokenizer
+from yafsdp.data.left_out import holds, left_out
+from yafsdp.data.messages import REASONING_KEYS, Message
+from yafsdp.data.tokenizer import Tokenizer, chat_format_of
 
-Span = tuple[int, int]  # character offsets; the end is exclusive
+OFF_PROMPT = "whose last answer does not continue the chat template's generation prompt"
+NO_STOP = "with an earlier answer that the chat template does not end with a stop token"
+EARLY_STOP = "with a stop token inside an answer"
 
 
 class RenderedChat:
-    """A conversation, rendered as the text that the model reads."""
+    """A conversation with an answer, as the text that the model reads.
+
+    `warnings` has the reasons to doubt the row. It is complete once `targets` has been called.
+    """
 
     def __init__(self, conversation: Conversation, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._plain = conversation.plain and not tokenizer.has_chat_template
-        self._end = tokenizer.eos if self._plain else tokenizer.end_of_turn
-        # Strip an end token that was saved with an answer, because another one will be added.
-        messages = [
-            {**m, "content": m["content"].removesuffix(tokenizer.eos).removesuffix(self._end or "")}
-            if m["role"] == "assistant"
-            else m
-            for m in conversation.messages
-        ]
-        self._conversation = replace(conversation, messages=messages)
-        if self._plain:
-            self._rendered = "".join(message["content"] for message in messages) + tokenizer.eos
-        else:
-            calls = any(message.get("tool_calls") for message in messages)
-            if calls and "tool_calls" not in str(tokenizer.template):
+        self._conversation, self._tokenizer = conversation, tokenizer
+        self.warnings = list(conversation.warnings)
+        self._chat: ChatFormat | None = None
+        if conversation.plain and not tokenizer.has_chat_template:
+            prompt, answer = (message["content"] for message in conversation.messages)
+            self.text = prompt + _without_end(answer, tokenizer.eos, tokenizer.eos) + tokenizer.eos
+            self._last = Answer(len(prompt), len(self.text) - len(tokenizer.eos), len(self.text))
+            return
+        self._chat = chat = chat_format_of(tokenizer)
+        self._messages = [_adapted(message, chat) for message in conversation.messages]
+        if any("tool_calls" in message for message in self._messages):
+            if not chat.has_tool_calls:
                 raise DataError(
                     f"the chat template of {tokenizer.name} would leave out the row's tool_calls; "
                     "set data.chat_template to one that writes them"
                 )
-            self._rendered = self._render(messages)
-        # If the template writes no end token, add EOS, or the model would never learn to stop.
-        self._adds_eos = self._end is None and messages[-1]["role"] == "assistant"
-        self._adds_eos &= not self._rendered.rstrip().endswith(tokenizer.eos)
-        self.text = self._rendered + tokenizer.eos * self._adds_eos
+            self._messages = chat.tools.adapt_messages(self._messages, self.warnings)
+        self._tools = conversation.tools and chat.tools.adapt_tools(conversation.tools)
+        self._finder = AnswerFinder(chat, self._messages, self._tools)
+        self.text, self._last, follows = self._finder.last(conversation.answers[-1])
+        if not follows:
+            self.warnings.append(OFF_PROMPT)
 
     def start_ids(self, ids: list[int]) -> list[int]:
         """Returns the BOS to put before `ids`, if any. A chat template writes its own BOS."""
         start = self._tokenizer.start_ids
-        return start if self._plain and ids[: len(start)] != start else []
+        return start if self._chat is None and ids[: len(start)] != start else []
 
-    def targets(self, offsets: list[Span]) -> np.ndarray:
-        """Returns a mask of the tokens that belong to an answer, including its end token."""
-        starts, ends = np.array(offsets).T
-        mask = np.zeros(len(offsets), bool)
-        for index in self._conversation.answers:
-            start, end = self._span(index)
-            mask |= (ends > start) & (starts < end)
+    def targets(self, encoding: Any, added: int) -> np.ndarray:
+        """Returns a mask of the answers' tokens, for `added` tokens and then the text's."""
+        tokens, span = range(len(encoding)), encoding.token_to_chars
+        mask = np.zeros(added + len(tokens), bool)
+        for start, _, end in self._checked_answers():
+            first = bisect.bisect_right(tokens, start, key=lambda token: span(token)[1])
+            stop = bisect.bisect_left(tokens, end, first, key=lambda token: span(token)[0])
+            mask[added + first : added + stop] = True
         return mask
 
-    def _render(self, messages: list[Any], prompt: bool = False) -> str:
-        return self._tokenizer.render(messages, prompt=prompt, tools=self._conversation.tools)
+    def _checked_answers(self) -> list[Answer]:
+        """Finds the earlier answers, which is put off until the row is known to fit."""
+        for column, piece in self._conversation.unused:
+            if not holds(self.text, piece):
+                self.warnings.append(f"whose column {column!r} is not in the sample")
+        if (chat := self._chat) is None:
+            return [self._last]
+        *earlier, last = indices = self._conversation.answers
+        answers = [self._last]
+        for index in reversed(earlier):
+            answers.insert(0, self._finder.earlier(self.text, index, last, answers[0].start))
+        for answer in answers:
+            if not answer.stops:
+                self.warnings.append(NO_STOP)
+            if chat.stop_pattern.search(self.text, answer.start, answer.body_end):
+                self.warnings.append(EARLY_STOP)
+        by_index = dict(zip(indices, answers, strict=True))
+        self.warnings += left_out(chat, self._messages, self._tools, self.text, by_index)
+        return answers
 
-    def _span(self, index: int) -> Span:
-        messages, whole = self._conversation.messages, self._rendered
-        if self._plain:
-            return len(messages[0]["content"]), len(whole)
-        last = index == len(messages) - 1
-        start, end = self._span_by_prefix(index, last) or self._span_by_placeholder(index)
-        return start, len(self.text) if last and self._end is None else end
 
-    def _span_by_prefix(self, index: int, last: bool) -> Span | None:
-        """Finds the text after the generation prompt, or None if the template rewrites turns."""
-        if index == 0:
-            return None
-        messages, whole = self._conversation.messages, self._rendered
-        prompt = self._render(messages[:index], prompt=True)
-        answered = whole if last else self._render(messages[: index + 1])
-        if not (whole.startswith(answered) and answered.startswith(prompt)):
-            return None
-        # Text after the end token, such as a newline, is never generated, so it is no target.
-        if self._end and (at := answered.rfind(self._end, len(prompt))) >= 0:
-            return len(prompt), at + len(self._end)
-        return len(prompt), len(answered)
+def _without_end(answer: str, eos: str, end_of_turn: str | None) -> str:
+    """Strips an end token that was saved with an answer, because another one will be added."""
+    return answer.removesuffix(eos).removesuffix(end_of_turn or "")
 
-    def _span_by_placeholder(self, index: int) -> Span:
-        """Finds an answer by replacing it, which works when a template rewrites earlier turns."""
-        messages, whole = list(self._conversation.messages), self._rendered
-        messages[index] = {"role": "assistant", "content": PLACEHOLDER}
-        before, found, after = self._render(messages).partition(PLACEHOLDER)
-        if end_token := self._tokenizer.leading_special(after):
-            after = after.lstrip().removeprefix(end_token)
-        start = len(os.path.commonprefix([before, whole]))  # noqa: RUF071
-        end = len(whole) - len(after)
-        if not found or not whole.endswith(after) or start > end:
-            raise DataError(
-                f"message {index + 1} cannot be found in the text that the chat template of "
-                f"{self._tokenizer.name} gives; set data.chat_template to another one"
-            )
-        return start, end
+
+def _adapted(message: Message, chat: ChatFormat) -> Message:
+    """Gives an answer's reasoning the key that the template reads."""
+    if message["role"] != "assistant":
+        return message
+    message = {**message, "content": _without_end(message["content"], chat.eos, chat.end_of_turn)}
+    for key in REASONING_KEYS:
+        if key in message and chat.reasoning_key:
+            message.setdefault(chat.reasoning_key, message[key])
+    return message

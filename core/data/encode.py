@@ -16,7 +16,8 @@ import numpy as np
 from yafsdp.data.chat import RenderedChat
 from yafsdp.data.columns import Columns
 from yafsdp.data.errors import DataError
-from yafsdp.data.examples import conversations, text_of
+from yafsdp.data.examples import conversations
+from yafsdp.data.messages import is_null, text_of
 from yafsdp.data.rows import Row, read_rows
 from yafsdp.data.token_files import TokenWriter, sync_and_close
 from yafsdp.data.tokenizer import Tokenizer, digest_of
@@ -24,6 +25,7 @@ from yafsdp.data.tokenizer import Tokenizer, digest_of
 TOO_LONG = "longer than data.seq_len"
 NO_ANSWER = "with no answer"
 EMPTY = "with no text"
+SAME_SIDES = "whose chosen and rejected samples are the same"
 
 _PIECE_CHARS = 2**15  # A long document is cut into pieces, so that all cores can tokenize it.
 _BATCH_CHARS = 2**21
@@ -56,6 +58,10 @@ class Contents:
     def drop(self, reason: str, place: str) -> None:
         count, first = self.dropped.get(reason, (0, place))
         self.dropped[reason] = count + 1, first
+
+    def warn(self, reason: str, place: str) -> None:
+        count, first = self.warnings.get(reason, (0, place))
+        self.warnings[reason] = count + 1, first
 
     def count_tokens(self, tokens: np.ndarray, place: str) -> None:
         self.tokens += len(tokens)
@@ -93,7 +99,8 @@ def _pieces(row: Row, columns: Columns) -> Iterator[_Piece]:
     is_file, chunks = row.values is None, row.chunks
     if not is_file:
         name = columns.renames.get("text", "text")
-        text = text_of(columns.select(row)["text"], f"{row.place}: column {name!r}")
+        value = columns.select(row)["text"]
+        text = "" if is_null(value) else text_of(value, f"{row.place}: column {name!r}")
         chunks = (text[at : at + _PIECE_CHARS] for at in range(0, len(text), _PIECE_CHARS))
     rest, first = "", True
     for chunk in chunks:
@@ -150,8 +157,6 @@ def _rendered_chats(
     """Yields each row's place and its chats. A row with no answer to train on has no chats."""
     for row, columns in _rows(inputs, advance):
         sides = conversations(row, columns)
-        if sides[0].is_blank or not sides[-1].answers:  # a rejected answer may be blank
-            sides = []
         try:
             yield row.place, [RenderedChat(side, tokenizer) for side in sides]
         except DataError as error:
@@ -160,8 +165,8 @@ def _rendered_chats(
 
 def _encode_examples(
     batch: list[tuple[str, list[RenderedChat]]], tokenizer: Tokenizer, seq_len: int
-) -> Iterator[tuple[str, str | list[tuple[np.ndarray, np.ndarray]]]]:
-    """Yields each row's place, and its documents (tokens, mask) or the reason to drop it."""
+) -> Iterator[tuple[str, str | list[tuple[np.ndarray, np.ndarray]], list[str]]]:
+    """Yields each row's place, its (tokens, mask) pairs or why it is dropped, and its warnings."""
     limit = seq_len * _MAX_CHARS_PER_TOKEN
     texts = [
         text_of(side.text, f"{place}: the row") if len(side.text) <= limit else ""
@@ -177,15 +182,20 @@ def _encode_examples(
             if not ids or len(start) + len(ids) > seq_len:
                 break
             try:
-                mask = np.concatenate([np.zeros(len(start), bool), side.targets(encoding.offsets)])
+                mask = side.targets(encoding, len(start))
             except DataError as error:
                 raise DataError(f"{place}: {error}") from None
             mask[0] = False  # The first token has no context to be predicted from.
             documents.append((np.array(start + ids), mask))
         if len(documents) < len(sides):
-            yield place, TOO_LONG
+            yield place, TOO_LONG, []
+        elif not sides or not all(mask.any() for _, mask in documents):
+            yield place, NO_ANSWER, []
         else:
-            yield place, documents if sides and all(m.any() for _, m in documents) else NO_ANSWER
+            warnings = [reason for side in sides for reason in side.warnings]
+            if len(sides) > 1 and sides[0].text == sides[1].text:
+                warnings.append(SAME_SIDES)
+            yield place, documents, warnings
 
 
 def write_examples(
@@ -203,17 +213,19 @@ def write_examples(
         open(f"{prefix}.counts", "wb") as counts,
     ):
         for batch in _batches(rows, lambda row: sum(len(side.text) for side in row[1])):
-            for place, documents in _encode_examples(batch, tokenizer, seq_len):
+            for place, documents, warnings in _encode_examples(batch, tokenizer, seq_len):
                 if isinstance(documents, str):
                     contents.drop(documents, place)
                     continue
+                for reason in dict.fromkeys(warnings):
+                    contents.warn(reason, place)
                 for tokens, mask in documents:
                     contents.count_tokens(tokens, place)
                     writer.write(tokens)
                     writer.end_document()
                     masks.write(mask.data)
                     mask_digest.update(mask.data)
-                targets = sum(int(mask.sum()) for _, mask in documents)
+                targets = sum(int(np.count_nonzero(mask)) for _, mask in documents)
                 counts.write(struct.pack("<i", targets))
                 contents.rows += 1
                 contents.targets += targets

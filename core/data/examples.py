@@ -1,60 +1,49 @@
 """Converts a fine-tuning row, in any of the supported formats, to conversations."""
 
-import json
-from contextlib import suppress
+import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from yafsdp.data.columns import Columns
 from yafsdp.data.errors import DataError
+from yafsdp.data.messages import REASONING_KEYS, Message, is_null, parsed, read_message, text_of
 from yafsdp.data.rows import Row
 
 MAX_MESSAGES = 2000
-ROLES = {
-    "system": "system",
-    "developer": "developer",
-    "user": "user",
-    "human": "user",
-    "assistant": "assistant",
-    "gpt": "assistant",
-    "tool": "tool",
-    "ipython": "ipython",
-    "observation": "tool",
-}
 
-Message = dict[str, Any]
+BLANK_ANSWER = "with a blank answer, which teaches the model to say nothing"
+ODD_WEIGHT = "with a message weight other than 0 or 1, which counts as 1"
+
+_ANSWER_COLUMNS = ("chosen", "rejected", "completion", "output", "messages", "conversations")
+_LABEL_COLUMNS = ("label", "kto_tag")  # KTO's data sets mark a bad answer with one of these.
+_TRAIN_KEYS = ("train", "training", "loss")  # Other trainers read these in place of `weight`.
 
 
 @dataclass(frozen=True)
 class Conversation:
-    """`answers` index the turns to train on. A `plain` pair of texts needs no chat template."""
+    """`answers` index the turns to train on. A `plain` pair of texts needs no chat template.
+
+    `unused` has the column and the text of whatever the row holds beside the conversation, and
+    was probably meant to be in it.
+    """
 
     messages: list[Message]
     answers: list[int]
     tools: list[Any] | None = None
     plain: bool = False
-
-    @property
-    def is_blank(self) -> bool:
-        """Whether every answer is empty, which would only teach the model to say nothing."""
-        answers = (self.messages[index] for index in self.answers)
-        return not any(turn["content"].strip() or turn.get("tool_calls") for turn in answers)
-
-
-def text_of(value: Any, what: str) -> str:
-    """Returns `value` if a tokenizer can take it, or raises an error that starts with `what`."""
-    if not isinstance(value, str):
-        raise DataError(f"{what} must be text, not {'null' if value is None else repr(value):.80}")
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise DataError(f"{what} has half of a surrogate pair, {value[error.start]!r}") from None
-    return value
+    warnings: Sequence[str] = ()
+    unused: Sequence[tuple[str, str]] = ()
 
 
 def conversations(row: Row, columns: Columns) -> list[Conversation]:
-    """Returns an SFT row's conversation, or a DPO row's chosen and rejected conversations."""
+    """Returns an SFT row's conversation, or a DPO row's chosen and rejected conversations.
+
+    A row with no answer to train on has none. A rejected answer may be blank, but not null.
+    """
     values = columns.select(row)
+    if any(is_null(values[name]) for name in _ANSWER_COLUMNS if name in values):
+        return []
     cells = _RowValues(row.place, values, columns)
     if "chosen" in values:
         if values.get("prompt") is None and not all(map(cells.has_turns, ("chosen", "rejected"))):
@@ -70,10 +59,12 @@ def conversations(row: Row, columns: Columns) -> list[Conversation]:
     system = []
     if values["system"] and not any(m["role"] == "system" for m in (prompt + replies[0])[:1]):
         system = [{"role": "system", "content": cells.text("system")}]
-    tools = cells.json_list("tools") or None
+    tools = cells.tools()
     texts = [n for n in ("prompt", "completion", "chosen", "rejected") if n in values]
     plain = bool(texts) and not (system or tools or any(map(cells.has_turns, texts)))
-    result = []
+    labels, unused = _other_columns(row, values, columns)
+    unused += cells.unused
+    result: list[Conversation] = []
     for reply in replies:
         messages = [*system, *prompt, *reply]
         answers = [
@@ -81,8 +72,63 @@ def conversations(row: Row, columns: Columns) -> list[Conversation]:
             for index in range(len(messages) - len(reply), len(messages))
             if messages[index]["role"] == "assistant" and messages[index].get("weight") != 0
         ]
-        result.append(Conversation(messages, answers, tools, plain))
+        if not answers or any(message["content"] is None for message in messages):
+            return []
+        warnings = list(labels)
+        if not result:
+            blank = [_is_blank(messages[index]) for index in answers]
+            if all(blank):
+                return []
+            warnings += [BLANK_ANSWER] * any(blank)
+        for index in answers:
+            if len(messages[index]) > 2:
+                warnings += _ignored_marks(messages[index])
+        result.append(Conversation(messages, answers, tools, plain, warnings, unused))
     return result
+
+
+def _is_blank(answer: Message) -> bool:
+    return not answer["content"].strip() and "tool_calls" not in answer
+
+
+def _is_false(value: Any) -> bool:
+    """Whether a cell says no. Every cell of a CSV file is text."""
+    return value.strip().lower() in ("false", "0") if isinstance(value, str) else value == 0
+
+
+def _ignored_marks(answer: Message) -> Iterator[str]:
+    if answer.get("weight", 1) != 1:
+        yield ODD_WEIGHT
+    for key in _TRAIN_KEYS:
+        if _is_false(answer.get(key)):
+            yield f"with an answer marked `{key}: false`, which is trained on; use `weight: 0`"
+
+
+@functools.lru_cache(maxsize=64)
+def _named(keys: tuple[str, ...], names: tuple[str, ...]) -> list[str]:
+    return [key for key in keys if key.strip().lower() in names]
+
+
+def _other_columns(
+    row: Row, values: dict[str, Any], columns: Columns
+) -> tuple[list[str], list[tuple[str, str]]]:
+    """Returns warnings for the row's labels, and the texts that its layout may have no use for."""
+    cells = row.values or {}
+    keys = tuple(cells)
+    labels = [
+        f"with `{key}: false`, which marks a bad answer; sft trains on it all the same"
+        for key in _named(keys, _LABEL_COLUMNS)
+        if "chosen" not in values and _is_false(cells[key])
+    ]
+    texts = [(key, cells[key]) for key in _named(keys, REASONING_KEYS)]
+    # A system column gives way to a system turn. Only Alpaca's layout reads an input or a history.
+    for name in ("system",) if "output" in values else ("system", "input", "history"):
+        if value := values.get(name):
+            pairs = parsed(value) if name == "history" else [[value]]
+            for pair in pairs if isinstance(pairs, list) else [[value]]:
+                if isinstance(pair, list):
+                    texts += [(columns.renames.get(name, name), text) for text in pair]
+    return labels, [(name, text) for name, text in texts if isinstance(text, str)]
 
 
 class _RowValues:
@@ -90,6 +136,7 @@ class _RowValues:
 
     def __init__(self, place: str, values: dict[str, Any], columns: Columns) -> None:
         self._place, self._values, self._renames = place, values, columns.renames
+        self.unused: list[tuple[str, str]] = []
 
     def _where(self, name: str) -> str:
         return f"{self._place}: column {self._renames.get(name, name)!r}"
@@ -102,25 +149,26 @@ class _RowValues:
 
     def json_list(self, name: str) -> list[Any]:
         """Reads a list, which a table may hold as JSON text. An empty cell is an empty list."""
-        value = self._values[name] or []
-        if isinstance(value, str):
-            with suppress(ValueError, RecursionError):
-                value = json.loads(value)
+        value = parsed(self._values[name] or [])
         if not isinstance(value, list):
             raise DataError(f"{self._where(name)} must be a list, not {value!r:.80}")
         if len(value) > MAX_MESSAGES:
             raise DataError(f"{self._where(name)} has more than {MAX_MESSAGES:,} entries")
         return value
 
+    def tools(self) -> list[Any] | None:
+        tools = [parsed(tool) for tool in self.json_list("tools")]
+        if not all(isinstance(tool, dict) for tool in tools):
+            raise DataError(f"{self._where('tools')} must be a list of objects, not {tools!r:.80}")
+        return tools or None
+
     def turns(self, name: str, role_of_text: str | None = None) -> list[Message]:
         value = self._values[name]
         if role_of_text and not self.has_turns(name):
             return [{"role": role_of_text, "content": self.text(name)}]
-        if value is None:
-            raise DataError(f"{self._where(name)} must be a list of messages, not null")
         entries = [value] if role_of_text and isinstance(value, dict) else self.json_list(name)
         where = self._where(name)
-        return [_message(entry, f"{where}, message {n}") for n, entry in enumerate(entries, 1)]
+        return [read_message(entry, f"{where}, message {n}") for n, entry in enumerate(entries, 1)]
 
     def alpaca(self) -> list[Message]:
         request = self.text("instruction")
@@ -145,7 +193,10 @@ class _RowValues:
         prompt = [] if self._values.get("prompt") is None else self.turns("prompt", "user")
         if repeated and (repeated[0]["role"] != "assistant" or not prompt):
             # Keep a prompt that ends in the repeated turns: it may add a system turn before them.
-            prompt = prompt if prompt[-shared:] == repeated else repeated
+            if prompt[-shared:] != repeated:
+                name = self._renames.get("prompt", "prompt")
+                self.unused += [(name, message["content"] or "") for message in prompt]
+                prompt = repeated
             chosen, rejected = chosen[shared:], rejected[shared:]
         if not prompt or any(
             side and side[0]["role"] != "assistant" for side in (chosen, rejected)
@@ -155,27 +206,3 @@ class _RowValues:
                 "one and the same prompt"
             )
         return prompt, [chosen, rejected]
-
-
-def _message(entry: Any, where: str) -> Message:
-    if not isinstance(entry, dict):
-        raise DataError(f"{where} must be an object with role and content, not {entry!r:.80}")
-    # Parquet gives every message the keys of all the others, as nulls.
-    message = {key: value for key, value in entry.items() if value is not None}
-    role = message.pop("role" if "role" in message else "from", None)
-    content = message.pop("content" if "content" in message else "value", None)
-    if content is None and message.get("tool_calls"):
-        content = ""
-    if role is None or content is None:
-        found = ", ".join(key for key, value in entry.items() if value is not None)
-        raise DataError(f"{where} needs role and content, or from and value; found: {found:.300}")
-    if not isinstance(role, str) or role.strip().lower() not in ROLES:
-        raise DataError(
-            f"{where} has the unknown role {role!r:.80}; the roles are {', '.join(ROLES)}"
-        )
-    if isinstance(content, list):
-        if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-            raise DataError(f"{where} has a part that is not of type text")
-        content = "".join(text_of(part.get("text"), f"{where}: a part") for part in content)
-    content = text_of(content, f"{where}: its content")
-    return {**message, "role": ROLES[role.strip().lower()], "content": content}

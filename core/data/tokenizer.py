@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from yafsdp.data.chat_format import ChatFormat, leading_token
 from yafsdp.data.errors import DataError
+from yafsdp.data.messages import text_of
 
 BYTES = "bytes"
-PLACEHOLDER = "\ue000yafsdp\ue001"  # private-use characters, which no template treats specially
 
 _BYTE_EOS = "<|endoftext|>"
 _BYTE_SPECIALS = [_BYTE_EOS, "<|system|>", "<|user|>", "<|assistant|>", "<|tool|>"]
@@ -89,35 +90,51 @@ class Tokenizer:
             raise DataError(f"the chat template of {self.name} fails: {error}") from None
 
     @functools.cached_property
+    def _chat_format(self) -> ChatFormat:
+        return ChatFormat(self.render, str(self.template), self._added, self.eos)
+
+    @property
     def end_of_turn(self) -> str | None:
         """The token with which the template closes an answer; it is often not the EOS."""
-        turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": PLACEHOLDER}]
-        return self.leading_special(self.render(turns).partition(PLACEHOLDER)[2])
+        return self._chat_format.end_of_turn
 
     def leading_special(self, text: str) -> str | None:
         """The added token that `text` starts with, after any white space."""
-        return max(filter(text.lstrip().startswith, self._added), key=len, default=None)
+        return leading_token(text, self._added)
 
     @property
     def stop_ids(self) -> list[int]:
-        """The tokens that end a generated text."""
-        end = self.end_of_turn if self.has_chat_template else None
-        return sorted({self.eos_id, self.backend.token_to_id(end or self.eos)})
+        """The tokens that end a generated text or a tool call."""
+        stops = self._chat_format.stops if self.has_chat_template else [self.eos]
+        return sorted(map(self.backend.token_to_id, stops))
 
     def save(self, folder: str | Path, chat: bool = True) -> None:
         """Writes files that AutoTokenizer loads. `chat` matters to the byte tokenizer only."""
         self._hf.save_pretrained(folder)
 
 
+def chat_format_of(tokenizer: Tokenizer) -> ChatFormat:
+    """Returns what is known of the tokenizer's chat template. It is no part of the public class."""
+    return tokenizer._chat_format
+
+
 class _ByteTokenizer(Tokenizer):
     """Ids 0 to 255 are the bytes of UTF-8; the end token and the chat roles follow."""
 
-    def __init__(self) -> None:
-        super().__init__(BYTES, _byte_backend(), _BYTE_EOS, _BYTE_TEMPLATE)
+    def __init__(self, special_tokens: Sequence[str] = ()) -> None:
+        backend = _byte_backend()
+        self._new = _lacking(backend, special_tokens)
+        backend.add_special_tokens(self._new)
+        super().__init__(BYTES, backend, _BYTE_EOS, _BYTE_TEMPLATE)
 
     def encode_texts(self, texts: Sequence[str]) -> list[np.ndarray]:
-        slow = super().encode_texts
-        return [slow([t])[0] if "<|" in t else np.frombuffer(t.encode(), np.uint8) for t in texts]
+        slow, marks = super().encode_texts, ["<|", *self._new]
+        return [
+            slow([text])[0]
+            if any(map(text.__contains__, marks))
+            else np.frombuffer(text.encode(), np.uint8)
+            for text in texts
+        ]
 
     def render(self, messages: list[Any], *, prompt: bool = False, tools: Any = None) -> str:
         # This gives _BYTE_TEMPLATE's text without importing transformers, which takes seconds.
@@ -154,15 +171,40 @@ def _byte_backend() -> Any:
     return backend
 
 
+def _lacking(backend: Any, tokens: Sequence[str]) -> list[str]:
+    """Returns those of `tokens` that are not yet one token of the tokenizer."""
+    backend.no_truncation()
+    backend.no_padding()
+    added = {token.content for token in backend.get_added_tokens_decoder().values()}
+    lacking = []
+    for token in dict.fromkeys(tokens):
+        if not text_of(token, "model.add_special_tokens: a token").strip():
+            raise DataError(f"model.add_special_tokens: {token!r} is blank")
+        ids = backend.encode(token, add_special_tokens=False).ids
+        if token in added or (len(ids) == 1 and backend.decode(ids) == token):
+            continue
+        # A byte-level vocabulary has the entry "é", which stands for one byte and not for "é".
+        if (known := backend.token_to_id(token)) is not None and backend.decode([known]) != token:
+            raise DataError(
+                f"model.add_special_tokens: the tokenizer uses {token!r} as its name for other "
+                "text; choose another token"
+            )
+        lacking.append(token)
+    return lacking
+
+
 def load_tokenizer(
     name: str | Path, chat_template: str | Path | None = None, special_tokens: Sequence[str] = ()
 ) -> Tokenizer:
-    """`name` is a Hugging Face folder, a hub id or "bytes"; `chat_template` is a Jinja file."""
-    if name == BYTES and chat_template is None and not special_tokens:
-        return _ByteTokenizer()
+    """`name` is a Hugging Face folder, a hub id or "bytes"; `chat_template` is a Jinja file.
+
+    Those of `special_tokens` that the tokenizer lacks get the next ids, in their order.
+    """
+    if name == BYTES and chat_template is None:
+        return _ByteTokenizer(special_tokens)
     hf = _load_hf(os.path.expanduser(name))
-    if special_tokens:
-        hf.add_tokens(list(special_tokens), special_tokens=True)
+    if new := _lacking(hf.backend_tokenizer, special_tokens):
+        hf.add_tokens(new, special_tokens=True)
     if chat_template is not None:
         try:
             hf.chat_template = Path(chat_template).expanduser().read_text(encoding="utf-8-sig")
