@@ -2,7 +2,7 @@
 
 import enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -17,6 +17,14 @@ class Dtype(enum.StrEnum):
     float32 = "float32"
 
 
+def _parse_step(text: str) -> int | Literal["best"]:
+    try:
+        return "best" if text == "best" else int(text)
+    except ValueError:
+        message = f"{text!r} is neither a step's number nor `best`"
+        raise typer.BadParameter(message, param_hint="--step") from None
+
+
 def command(
     run_dir: Annotated[Path, typer.Argument(help="The output_dir of a run.")],
     out_dir: Annotated[Path, typer.Argument(help="The Hugging Face folder to write.")],
@@ -25,20 +33,27 @@ def command(
         typer.Option(
             case_sensitive=False,
             metavar="bf16|fp16|fp32",
-            help="Default: that of the imported weights, else bf16; fp32 for an adapter.",
+            help="Default: those of the imported weights, else bf16; fp32 for an adapter.",
         ),
     ] = None,
     merge: Annotated[
         bool, typer.Option("--merge", help="For a LoRA run: a whole model, not a PEFT adapter.")
     ] = False,
     step: Annotated[
-        int | None, typer.Option(help="The checkpoint to export. Default: the newest whole one.")
+        str | None,
+        typer.Option(
+            metavar="N|best",
+            help="The checkpoint to export; `best` needs checkpoint.keep_best. "
+            "Default: the newest whole one.",
+        ),
     ] = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace the model in an OUT_DIR that is not empty.")
     ] = False,
 ) -> None:
     """Write a run's weights, config and tokenizer as a Hugging Face folder."""
+    which = None if step is None else _parse_step(step)
+
     import torch
 
     from yafsdp.checkpoint import export
@@ -46,6 +61,6 @@ def command(
     chosen = (
         getattr(torch, dtype.replace("bf16", "bfloat16").replace("fp", "float")) if dtype else None
     )
-    checkpoint = export(run_dir, out_dir, chosen, merge, step=step, overwrite=overwrite)
+    checkpoint = export(run_dir, out_dir, chosen, merge, step=which, overwrite=overwrite)
     kind = "adapter" if (out_dir / "adapter_config.json").exists() else "model"
     typer.echo(f"Exported the {kind} of step {checkpoint.step} to {out_dir}")

@@ -1,12 +1,17 @@
-"""Writes `<run>/model/`, which holds all that an export needs besides the weights."""
+"""Writes `<run>/model/`, which holds all that an export needs besides the trained weights."""
 
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from yafsdp.checkpoint.errors import CheckpointError, SaveError, describe
-from yafsdp.checkpoint.hf.importer import stored_dtype
+from yafsdp.checkpoint.hf.companion_files import copy_companions
+from yafsdp.checkpoint.hf.importer import WEIGHTS, WEIGHTS_INDEX, stored_dtype
+from yafsdp.checkpoint.hf.source_record import RECORD_FOLDER, copy_record, write_record
+from yafsdp.checkpoint.index import DTYPES
 from yafsdp.checkpoint.storage import sync, write_json
 from yafsdp.json_files import read_json_object
 
@@ -16,6 +21,7 @@ CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG = (
     "generation_config.json",
     "adapter_config.json",
 )
+_DTYPE_KEYS = ("dtype", "torch_dtype")  # Older releases of transformers know only the second.
 
 
 def write_model_files(
@@ -32,10 +38,18 @@ def write_model_files(
     `config` is the model's config.json and `adapter_config` PEFT's, for a LoRA run.
     `save_tokenizer` writes a Hugging Face tokenizer into the folder that it is given. `eos_ids` are
     the tokens that end a text or a turn in training, so that generation stops at them. `source` is
-    the folder of imported weights, which gives the default dtype and the generation config.
+    the folder of imported weights, or an earlier run's `model/` folder. An export gets the tensor
+    names, dtypes, untrained tensors and companion files of that source.
     """
-    config = {key: value for key, value in config.items() if key != "torch_dtype"}
-    config["dtype"] = str(stored_dtype(Path(source))).split(".")[1] if source else "bfloat16"
+    source = Path(source) if source else None
+    theirs = _read(source, CONFIG) or {}
+    earlier_run = source is not None and _is_model_folder(source)
+    dtype = torch.bfloat16
+    if source:
+        dtype = (config_dtype(theirs) or dtype) if earlier_run else stored_dtype(source)
+    keys = [key for key in _DTYPE_KEYS if key in theirs] or _DTYPE_KEYS[:1]
+    config = {key: value for key, value in config.items() if key not in _DTYPE_KEYS or key in keys}
+    config |= dict.fromkeys(keys, str(dtype).removeprefix("torch."))
     generation = _generation_config(config, eos_ids, source)
     if not source and eos_ids:  # Without this, transformers assumes Llama 2's end token.
         config["eos_token_id"] = generation["eos_token_id"]
@@ -45,8 +59,18 @@ def write_model_files(
         draft.mkdir(parents=True)
         if save_tokenizer is not None:
             save_tokenizer(draft)
-        write_json(draft / CONFIG, config)
-        write_json(draft / GENERATION_CONFIG, generation)
+        if source:
+            reserved = (CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG, RECORD_FOLDER)
+            copy_companions(source, draft, reserved)
+            if earlier_run:
+                copy_record(source, draft)
+            else:
+                # The source's own config tells a layer that the run cut from one that it never had.
+                same_family = theirs.get("model_type") == config.get("model_type")
+                configs = [theirs, config] if same_family else [config]
+                write_record(draft, source, configs, None if adapter_config is None else dtype)
+        write_config(draft / CONFIG, config, source)
+        write_config(draft / GENERATION_CONFIG, generation, source)
         if adapter_config is not None:
             write_json(draft / ADAPTER_CONFIG, dict(adapter_config))
         for path in [*draft.rglob("*"), draft]:
@@ -55,20 +79,54 @@ def write_model_files(
         draft.rename(final)
         sync(final.parent)
     except OSError as error:
-        raise SaveError(f"cannot write {describe(error)}") from error
+        raise SaveError(f"cannot write {final}: {describe(error)}") from error
+
+
+def config_dtype(config: Mapping[str, Any]) -> torch.dtype | None:
+    return DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")))
+
+
+def with_dtype(config: Mapping[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    """The config with another dtype wherever it has one, as those of a model's parts may."""
+    changed = dict(config)
+    for key, value in config.items():
+        if isinstance(value, dict):
+            changed[key] = with_dtype(value, dtype)
+        elif key in _DTYPE_KEYS and value:
+            changed[key] = str(dtype).removeprefix("torch.")
+    return changed
+
+
+def write_config(path: Path, config: dict[str, Any], source: Path | None) -> None:
+    """Writes a JSON file, byte for byte as the folder `source` has it if the contents are equal."""
+    if source and _read(source, path.name) == config:
+        shutil.copyfile(source / path.name, path)
+    else:
+        write_json(path, config)
+
+
+def _read(folder: Path | None, name: str) -> dict[str, Any] | None:
+    if folder is None or not (folder / name).exists():
+        return None
+    return read_json_object(folder / name, CheckpointError)
+
+
+def _is_model_folder(folder: Path) -> bool:
+    """Whether `write_model_files` wrote this folder."""
+    has_weights = (folder / WEIGHTS).exists() or (folder / WEIGHTS_INDEX).exists()
+    return folder.name == MODEL_FOLDER and (folder / CONFIG).exists() and not has_weights
 
 
 def _generation_config(
     config: Mapping[str, Any], eos_ids: Sequence[int], source: Path | None
 ) -> dict[str, Any]:
-    if source and (Path(source) / GENERATION_CONFIG).exists():
-        generation = read_json_object(Path(source) / GENERATION_CONFIG, CheckpointError)
-    else:
+    generation = _read(source, GENERATION_CONFIG)
+    if generation is None:
         keys = ("bos_token_id", "eos_token_id", "pad_token_id")
         generation = {key: config[key] for key in keys if config.get(key) is not None}
     # A preset's ids were not chosen for this tokenizer; an imported model's were.
     known = generation.get("eos_token_id") if source or not eos_ids else None
     known = [] if known is None else known if isinstance(known, list) else [known]
-    if ends := list(dict.fromkeys([*known, *eos_ids])):
+    if (ends := list(dict.fromkeys([*known, *eos_ids]))) != known:
         generation["eos_token_id"] = ends if len(ends) > 1 else ends[0]
     return generation

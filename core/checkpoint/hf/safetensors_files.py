@@ -3,7 +3,7 @@
 import json
 import math
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,6 +29,7 @@ _DTYPES = {
     "BOOL": torch.bool,
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
+BLOCK_ELEMENTS = 2**20
 
 
 def read_header(path: Path) -> dict[str, StoredTensor]:
@@ -67,6 +68,19 @@ class StreamedTensor(NamedTuple):
     @property
     def size(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+def row_blocks(shape: Sequence[int]) -> Iterator[range]:
+    """Cuts the rows of a tensor into ranges of about BLOCK_ELEMENTS. A scalar is one row."""
+    rows = full_box(shape)[0] if math.prod(shape) else range(0)
+    stride = max(1, BLOCK_ELEMENTS // max(1, math.prod(shape[1:])))
+    return (rows[start : start + stride] for start in rows[::stride])
+
+
+def copied(name: str, stored: StoredTensor) -> StreamedTensor:
+    return StreamedTensor(
+        name, stored.dtype, stored.shape, lambda: map(stored.read, row_blocks(stored.shape))
+    )
 
 
 def write_file(path: Path, tensors: Sequence[StreamedTensor]) -> None:

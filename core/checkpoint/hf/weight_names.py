@@ -7,9 +7,9 @@ Stacking only places each matrix in a box of the stacked tensor, so nothing is c
 
 import functools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Set
 
-from yafsdp.checkpoint.stored_tensor import Piece, StoredTensor
+from yafsdp.checkpoint.stored_tensor import Box, Piece, StoredTensor, box_at
 
 HEAD = "lm_head.weight"
 _EMBEDDING = re.compile(r"(embed_tokens|embed_in|wte|word_embeddings|embeddings)\.weight$")
@@ -53,36 +53,23 @@ def published_parts(name: str, shape: tuple[int, ...], family: str) -> Shapes:
     }
 
 
-def _shifted(rows: range, by: int) -> range:
-    return range(rows.start + by, rows.stop + by)
+def stacked_boxes(parts: Shapes, shape: tuple[int, ...]) -> dict[str, Box]:
+    """Where each of the matrices that `published_parts` lists lies in the stacked weight."""
+    boxes: dict[str, Box] = {}
+    for number, (part, (rows, columns)) in enumerate(parts.items()):
+        expert, first_row = divmod(number * rows, shape[1])
+        boxes[part] = box_at((expert, first_row, 0), (1, rows, columns))
+    return boxes
 
 
-def as_published(name: str, tensor: StoredTensor, family: str) -> dict[str, StoredTensor]:
-    """The tensors that files hold for this weight. They read from the pieces of `tensor`."""
-    parts = published_parts(name, tensor.shape, family)
-    if tensor.shape in parts.values():
-        return dict.fromkeys(parts, tensor)
-    published = {}
-    for number, (part, shape) in enumerate(parts.items()):
-        expert, first_row = divmod(number * shape[0], tensor.shape[1])
-        pieces = []
-        for path, offset, (experts, rows, columns) in tensor.pieces:
-            if expert in experts:
-                offset += experts.index(expert) * len(rows) * len(columns) * tensor.dtype.itemsize
-                pieces.append(Piece(path, offset, (_shifted(rows, -first_row), columns)))
-        published[part] = StoredTensor(tensor.dtype, shape, pieces)
-    return published
-
-
-def _stack(matrices: Sequence[StoredTensor], shape: tuple[int, ...]) -> StoredTensor:
-    """The inverse of `as_published`."""
+def _stack(
+    parts: Shapes, shape: tuple[int, ...], stored: Mapping[str, StoredTensor]
+) -> StoredTensor:
     pieces = []
-    for number, matrix in enumerate(matrices):
-        expert, first_row = divmod(number * matrix.shape[0], shape[1])
-        for path, offset, (rows, columns) in matrix.pieces:
-            box = (range(expert, expert + 1), _shifted(rows, first_row), columns)
-            pieces.append(Piece(path, offset, box))
-    return StoredTensor(matrices[0].dtype, shape, pieces)
+    for part, (experts, into, _) in stacked_boxes(parts, shape).items():
+        for path, offset, (rows, columns) in stored[part].pieces:
+            pieces.append(Piece(path, offset, (experts, into[rows.start : rows.stop], columns)))
+    return StoredTensor(stored[next(iter(parts))].dtype, shape, pieces)
 
 
 def _candidates(name: str, shapes: Mapping[str, tuple[int, ...]]) -> Iterator[Shapes]:
@@ -97,6 +84,11 @@ def _candidates(name: str, shapes: Mapping[str, tuple[int, ...]]) -> Iterator[Sh
         yield {HEAD: shape}  # A tied weight may be stored under either name.
 
 
+def stored_parts(name: str, shapes: Mapping[str, tuple[int, ...]], names: Set[str]) -> Shapes:
+    """Those of the stored `names` that hold a weight, with the shapes that they should have."""
+    return next((parts for parts in _candidates(name, shapes) if parts.keys() <= names), {})
+
+
 def locate(
     shapes: Mapping[str, tuple[int, ...]], stored: Mapping[str, StoredTensor]
 ) -> tuple[dict[str, StoredTensor], set[str]]:
@@ -104,12 +96,12 @@ def locate(
     found = {}
     used: set[str] = set()
     for name, shape in shapes.items():
-        if parts := next((c for c in _candidates(name, shapes) if c.keys() <= stored.keys()), None):
+        if parts := stored_parts(name, shapes, stored.keys()):
             tensors = [stored[part] for part in parts]
             fits = [tensor.shape for tensor in tensors] == list(parts.values())
             stacks = fits and tensors[0].shape != shape and len({t.dtype for t in tensors}) == 1
             # The caller reports a part that does not fit as a weight of the wrong shape.
-            found[name] = _stack(tensors, shape) if stacks else tensors[0]
+            found[name] = _stack(parts, shape, stored) if stacks else tensors[0]
             used |= parts.keys()
     return found, used
 

@@ -22,7 +22,7 @@ from yafsdp.checkpoint import (
     training_state,
     write_model_files,
 )
-from yafsdp.checkpoint.hf import exporter, weight_names
+from yafsdp.checkpoint.hf import exporter, safetensors_files, weight_names
 
 SMALL = {
     "vocab_size": 67,
@@ -101,7 +101,7 @@ def test_a_round_trip_keeps_logits_ties_and_rope(ranks, tmp_path, monkeypatch, f
     for ours in ranks.run(size, import_and_save, source, run, first):
         assert_same_logits(ours, expected)
 
-    monkeypatch.setattr(exporter, "BLOCK_ELEMENTS", 100)
+    monkeypatch.setattr(safetensors_files, "BLOCK_ELEMENTS", 100)
     monkeypatch.setattr(exporter, "FILE_BYTES", 20_000 if shard == "20KB" else 10**9)
     export(run, out)
     assert (out / "model.safetensors.index.json").exists() == (shard == "20KB")
@@ -144,7 +144,7 @@ def test_an_adapter_loads_in_peft_and_merges(ranks, tmp_path, monkeypatch, famil
     adapted = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
     assert_same_logits(hf_logits(adapted, TOKENS), expected)
 
-    monkeypatch.setattr(exporter, "BLOCK_ELEMENTS", 100)
+    monkeypatch.setattr(safetensors_files, "BLOCK_ELEMENTS", 100)
     export(run, tmp_path / "adapter", merge=True, overwrite=True)
     assert not list((tmp_path / "adapter").glob("adapter*"))
     assert_same_logits(hf_logits(reload(tmp_path / "adapter"), TOKENS), expected)
@@ -265,6 +265,8 @@ def test_the_dtype_is_the_imported_one_else_bf16(tmp_path, source, asked, expect
     )
     export(run, tmp_path / "out", asked)
     cast = weights | {name: tensor.to(expected) for name, tensor in WEIGHTS.items()}
+    if source:
+        cast["model.norm.weight"] = NORM
     torch.testing.assert_close(weights_in(tmp_path / "out"), cast, rtol=0, atol=0)
     config = json.loads((tmp_path / "out/config.json").read_text())
     assert config == {"dtype": str(expected).removeprefix("torch.")}

@@ -6,6 +6,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from tests.checkpoint.hf.support import save_run
 from tests.training.runs import saved, small_recipe, train, write_rows
 from yafsdp.launch import cli
 
@@ -73,3 +74,13 @@ def test_a_folder_that_is_no_run_is_a_users_mistake(tmp_path, export):
     code, output = export(tmp_path / "nothing", tmp_path / "out")
     assert code == 2 and "nothing has no checkpoints folder" in output
     assert not (tmp_path / "out").exists()
+
+
+def test_a_step_is_a_number_or_best(tmp_path, export):
+    run, weights = tmp_path / "run", {"weight": torch.ones(2)}
+    for step in (1, 2):
+        save_run(run, {}, weights, step=step, meta={"position": {"best_step": 1}})
+    code, output = export(run, tmp_path / "out", "--step", "best")
+    assert code == 0 and "the model of step 1" in output
+    code, output = export(run, tmp_path / "other", "--step", "last")
+    assert code == 2 and "neither" in output and "Traceback" not in output
