@@ -1,6 +1,6 @@
 """Reading, tokenizing, packing and ordering of training data.
 
-Importing this package loads only numpy. torch, transformers and datasets are imported on use.
+Importing this package loads only numpy. Every heavier library is imported on use.
 """
 
 from yafsdp.data.cache import prepare

@@ -10,35 +10,29 @@ import itertools
 import json
 import os
 import shutil
-import sys
-import time
-import uuid
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import filelock
-
-from yafsdp.data.columns import Columns
 from yafsdp.data.corpus import Corpus, numbered, source_digest
 from yafsdp.data.encode import Contents, Input, write_documents, write_examples
 from yafsdp.data.errors import DataError
-from yafsdp.data.files import find_files, kind_of
+from yafsdp.data.files import kind_of
 from yafsdp.data.progress import byte_progress
+from yafsdp.data.rows import title_notes
 from yafsdp.data.samples import Part, past_vocabulary
-from yafsdp.data.spec import DataSpec
+from yafsdp.data.scratch import locked, read_if_whole, remove_abandoned, scratch_folder
+from yafsdp.data.sources import first_release_inputs, list_inputs
+from yafsdp.data.spec import DataSpec, Source
 from yafsdp.data.token_files import TokenFile
 from yafsdp.data.tokenizer import BYTES, Tokenizer, digest_of
-from yafsdp.json_files import read_json
 
 # The format version of an entry's files, and of the `.meta` file that `yafsdp prepare` writes.
 VERSION = 1
 # Part of an entry's name. Raise it when a correction gives the same files other tokens.
 _REVISION = 2
-_SCRATCH = ".yafsdp-partial"
-_ABANDONED_AFTER_S = 600
 
 
 def prepare(
@@ -53,27 +47,30 @@ def prepare(
     `tokenizer` is `spec.load_tokenizer()`, for a caller that has it already. `resumes` is the
     fingerprint of a run that goes on, which keeps the tokens that an earlier release cached for it.
     """
-    folder, inputs = Path(spec.cache_dir).expanduser().absolute(), find_inputs(spec)
-    sources = spec.sources
-    if spec.separate or (not spec.held_out and any(s.weight is not None for s in sources)):
-        weights = [1.0 if spec.held_out else s.weight or 1.0 for s in sources]
-        groups = list(zip(numbered(s.name for s in sources), weights, inputs, strict=True))
+    folder = Path(spec.cache_dir).expanduser().absolute()
+    inputs, notes = list_inputs(spec, progress)
+    groups: list[tuple[float, Sequence[Source], list[Input]]]
+    if spec.separate or (not spec.held_out and any(s.weight is not None for s in spec.sources)):
+        pairs = zip(spec.sources, inputs, strict=True)
+        groups = [(1.0 if spec.held_out else s.weight or 1.0, [s], files) for s, files in pairs]
     else:
-        names = ", ".join(source.name for source in sources)
-        groups = [(f"{names:.200}", 1.0, list(itertools.chain(*inputs)))]
+        groups = [(1.0, spec.sources, list(itertools.chain(*inputs)))]
+    names = numbered(f"{', '.join(s.name for s in sources):.200}" for _, sources, _ in groups)
     tokenizer = tokenizer or spec.load_tokenizer()
-    cache = _Cache(folder, spec, tokenizer, progress)
-    digests = {source["digest"] for source in resumes["sources"]} if resumes else set()
+    resumed = {source["digest"] for source in resumes["sources"]} if resumes else set()
+    cache = _Cache(folder, spec, tokenizer, progress, resumed)
     try:
-        _remove_abandoned(folder)
+        remove_abandoned(folder)
         prepared: list[dict[str, Any]] = [
-            {"name": name, "weight": weight, "parts": cache.parts(files, vocab_size, digests)}
-            for name, weight, files in groups
+            {"name": name, "weight": weight, "parts": cache.parts(sources, files, vocab_size)}
+            for name, (weight, sources, files) in zip(names, groups, strict=True)
         ]
     except OSError as error:
         raise DataError(
             f"data.cache_dir: cannot keep tokenized data in {folder}: {error.strerror or error}"
         ) from None
+    parts = [part for source in prepared for part in source["parts"]]
+    notes += [note for part in parts for note in part.get("notes", [])]
     manifest = {
         "key": spec.key,
         "objective": spec.objective,
@@ -82,22 +79,14 @@ def prepare(
         "vocab_size": vocab_size,
         "vocabulary": tokenizer.vocabulary_digest,
         "sources": prepared,
-        "notes": cache.notes
-        + _notes(spec, tokenizer, [part for s in prepared for part in s["parts"]]),
+        "notes": notes + cache.notes + _notes(spec, tokenizer, parts),
     }
     return Corpus(manifest)
 
 
 def find_inputs(spec: DataSpec) -> list[list[Input]]:
     """Each source's files, with the column names that apply to them."""
-    if not spec.sources:
-        raise DataError(f"{spec.key}: a value is missing; give a file, folder or glob")
-    inputs, cache_dir = [], Path(spec.cache_dir).expanduser()
-    for source in spec.sources:
-        renames = spec.columns if source.columns is None else source.columns
-        columns = Columns(spec.layout, renames)
-        inputs.append([(path, columns) for path in find_files(source.path, spec.key, cache_dir)])
-    return inputs
+    return list_inputs(spec, progress=False)[0]
 
 
 def _notes(spec: DataSpec, tokenizer: Tokenizer, parts: list[Part]) -> list[str]:
@@ -113,33 +102,6 @@ def _notes(spec: DataSpec, tokenizer: Tokenizer, parts: list[Part]) -> list[str]
     return []
 
 
-def _remove_abandoned(folder: Path) -> None:
-    """Removes the scratch folders of killed processes. A live process keeps writing to its own."""
-    for scratch in folder.glob(f".*{_SCRATCH}"):
-        with suppress(OSError):
-            written = max(path.stat().st_mtime for path in [scratch, *scratch.iterdir()])
-            if time.time() - written > _ABANDONED_AFTER_S:
-                shutil.rmtree(scratch)
-
-
-@contextmanager
-def scratch_folder(final: Path) -> Iterator[Path]:
-    """Yields a new hidden folder beside `final`, and removes it afterwards."""
-    _remove_abandoned(final.parent)
-    folder = final.with_name(f".{uuid.uuid4().hex}{_SCRATCH}")
-    folder.mkdir(parents=True)
-    try:
-        yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-def _read_if_whole(path: Path) -> Any:
-    """The value in a file, or None if the file is missing or damaged."""
-    with suppress(FileNotFoundError, ValueError):
-        return read_json(path)
-
-
 def _stamp(path: Path) -> list[Any]:
     """A value that changes with the file. `cp -p` can set back the mtime, but not the ctime."""
     try:
@@ -150,19 +112,26 @@ def _stamp(path: Path) -> list[Any]:
 
 
 class _Cache:
-    def __init__(self, folder: Path, spec: DataSpec, tokenizer: Tokenizer, progress: bool) -> None:
+    """`resumed` has the digests of the sources of a run that goes on."""
+
+    def __init__(
+        self,
+        folder: Path,
+        spec: DataSpec,
+        tokenizer: Tokenizer,
+        progress: bool,
+        resumed: Collection[str],
+    ) -> None:
         self._folder, self._spec, self._tokenizer = folder, spec, tokenizer
-        self._progress = progress
+        self._progress, self._resumed = progress, resumed
         self.notes: list[str] = []
 
-    def parts(self, inputs: list[Input], vocab_size: int, resumed: Collection[str]) -> list[Part]:
-        """One source's parts. `resumed` has the digests of the sources of a run that goes on."""
-        for find in (self._noted_entry, self._first_release_entry) if resumed else ():
-            if (parts := self._parts(inputs, find)) and source_digest(parts) in resumed:
-                outdated = find == self._first_release_entry and self._is_revised(inputs)
-                break
-        else:
-            parts, outdated = self._parts(inputs, self._entry), False
+    def parts(self, sources: Sequence[Source], inputs: list[Input], vocab_size: int) -> list[Part]:
+        """The parts of one source of the corpus, whose files are `inputs`."""
+        outdated = []
+        if self._resumed and not self._is_resumed(self._parts(inputs, self._noted_entry)):
+            outdated = self._first_release_parts(sources, inputs)
+        parts = outdated or self._parts(inputs, self._entry)
         for part in parts:
             if part["max_id"] >= vocab_size:
                 raise past_vocabulary(part["max_id_place"], part["max_id"], vocab_size)
@@ -177,6 +146,18 @@ class _Cache:
                 f"remove {Path(parts[0]['prefix']).parent} to have them checked"
             )
         return parts
+
+    def _is_resumed(self, parts: list[Part]) -> bool:
+        return source_digest(parts) in self._resumed
+
+    def _first_release_parts(self, sources: Sequence[Source], inputs: list[Input]) -> list[Part]:
+        """The tokens that the resumed run got of these files, if the first release cached them."""
+        with suppress(DataError):
+            then = first_release_inputs(sources, self._spec)
+            if self._is_revised(then) or [p for p, _ in then] != [p for p, _ in inputs]:
+                parts = self._parts(then, self._first_release_entry)
+                return parts if self._is_resumed(parts) else []
+        return []
 
     def _parts(self, inputs: list[Input], find: Callable[[list[Input]], Part | None]) -> list[Part]:
         """Token files stay where they are; `find` gives one entry for each run of other files.
@@ -206,7 +187,7 @@ class _Cache:
             )
         prefix = str(path.absolute().with_suffix(""))
         file = TokenFile(prefix)
-        meta = _read_if_whole(Path(f"{prefix}.meta"))
+        meta = read_if_whole(Path(f"{prefix}.meta"))
         ours = isinstance(meta, dict) and meta.get("tokens") == len(file.tokens)
         if ours and meta.get("vocabulary") != self._tokenizer.vocabulary_digest:
             raise DataError(
@@ -215,7 +196,7 @@ class _Cache:
             )
         stamps = [VERSION, _stamp(Path(file.bin)), _stamp(Path(file.idx))]
         note = self._folder / f"{digest_of(stamps)}.json"
-        if not (probe := _read_if_whole(note)):
+        if not (probe := read_if_whole(note)):
             self._write_note(note, probe := file.probe())
         digest, low, high = probe
         if low < 0:
@@ -249,14 +230,14 @@ class _Cache:
 
     def _noted_entry(self, inputs: list[Input]) -> Part | None:
         _, _, note = self._key(inputs, self._is_revised(inputs))
-        return self._open(_read_if_whole(note))
+        return self._open(read_if_whole(note))
 
     def _first_release_entry(self, inputs: list[Input]) -> Part | None:
         settings, stamps, note = self._key(inputs, revised=False)
-        if part := self._open(_read_if_whole(note)):
+        if part := self._open(read_if_whole(note)):
             return part
         with self._lock(settings):  # One node hashes for all.
-            if not self._open(name := _read_if_whole(note)):
+            if not self._open(name := read_if_whole(note)):
                 name = digest_of([settings, self._hashes(inputs, sum(s[1] for s in stamps))])
                 if self._open(name):
                     self._write_note(note, name)
@@ -264,10 +245,10 @@ class _Cache:
 
     def _entry(self, inputs: list[Input]) -> Part:
         settings, stamps, note = self._key(inputs, self._is_revised(inputs))
-        if part := self._open(_read_if_whole(note)):
+        if part := self._open(read_if_whole(note)):
             return part
         with self._lock(settings):
-            if part := self._open(_read_if_whole(note)):
+            if part := self._open(read_if_whole(note)):
                 return part
             size = sum(stamp[1] for stamp in stamps)
             name = digest_of([settings, self._hashes(inputs, size)])
@@ -278,18 +259,9 @@ class _Cache:
         assert part
         return part
 
-    @contextmanager
-    def _lock(self, settings: list[Any]) -> Iterator[None]:
-        """Lets one node tokenize for all. Without locks each does, and the first rename wins."""
-        self._folder.mkdir(parents=True, exist_ok=True)
-        # The kernel frees this lock when its holder dies; a marker file would block for ever.
-        with (self._folder / f"{digest_of(settings)}.lock").open("ab") as file:
-            with suppress(OSError):  # The file system may have no locks.
-                if not filelock.lock_descriptor(file.fileno(), blocking=False):
-                    if self._progress:
-                        print(f"{self._spec.key}: waiting for another process", file=sys.stderr)
-                    filelock.lock_descriptor(file.fileno(), poll_interval=0.2)
-            yield
+    def _lock(self, settings: list[Any]) -> AbstractContextManager[None]:
+        path = self._folder / f"{digest_of(settings)}.lock"
+        return locked(path, self._spec.key if self._progress else None)
 
     def _hashes(self, inputs: list[Input], size: int) -> list[str]:
         hashes = []
@@ -308,7 +280,7 @@ class _Cache:
 
     def _open(self, name: str | None) -> Part | None:
         """The entry, if all of its files are there at their full size."""
-        if not name or not (meta := _read_if_whole(self._folder / name / "entry.json")):
+        if not name or not (meta := read_if_whole(self._folder / name / "entry.json")):
             return None
         for file, size in meta["sizes"].items():
             path = self._folder / name / file
@@ -331,7 +303,9 @@ class _Cache:
                 if _stamp(path)[:3] != stamp[:3]:
                     raise DataError(f"{path} changed while it was read; run again once it is whole")
             sizes = {path.name: path.stat().st_size for path in scratch.iterdir()}
-            meta = {"version": VERSION, "sizes": sizes, "contents": asdict(contents)}
+            notes = title_notes((path, columns.is_header) for path, columns in inputs)
+            described = {**asdict(contents), "notes": notes}
+            meta = {"version": VERSION, "sizes": sizes, "contents": described}
             (scratch / "entry.json").write_text(json.dumps(meta))
             if entry.exists() and not self._open(name):
                 shutil.rmtree(entry, ignore_errors=True)

@@ -1,23 +1,22 @@
 """Streams the rows of a data file, each with its file and line for error messages.
 
-`datasets` reads Parquet and Arrow. JSON and CSV go through the standard library, because the
-type inference in `datasets` turns the text "2020-01-01" into a date, shifts the columns of a CSV
-file whose rows have a stray comma, and knows no line numbers.
+JSON and CSV go through the standard library, because the type inference in pyarrow and `datasets`
+turns the text "2020-01-01" into a date, shifts the columns of a CSV file whose rows have a stray
+comma, and knows no line numbers.
 """
 
 import csv
-import glob
 import io
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from yafsdp.data.errors import DataError
-from yafsdp.data.files import COMPRESSIONS, KINDS, kind_of
+from yafsdp.data.files import COMPRESSIONS, KINDS, kind_of, some
 
 MAX_ROW_CHARS = 2**27
 _CHUNK_CHARS = 2**16
@@ -31,7 +30,7 @@ class Row:
     """A text file is one row, whose `values` are None and whose `chunks` are read lazily."""
 
     place: str
-    values: dict[str, Any] | None
+    values: Mapping[str, Any] | None
     chunks: Iterable[str] = ()
 
 
@@ -44,7 +43,9 @@ def read_rows(
     kind = kind_of(path)
     try:
         if kind in ("parquet", "arrow"):
-            yield from _table_rows(path, kind, advance)
+            from yafsdp.data.tables import table_rows
+
+            yield from itertools.starmap(Row, table_rows(path, kind, is_header, advance))
             return
         with path.open("rb") as file:
             text = _TextReader(path, file, advance)
@@ -162,32 +163,79 @@ def _json_rows(text: _TextReader) -> Iterator[Row]:
         line, at, in_lines = line + buffer.count("\n", at, end), end, not in_array
 
 
+def _cells(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+
+
+def _names_separator(line: str) -> bool:
+    """Whether this is Excel's first line, such as `sep=;`."""
+    return len(line) <= 6 and line.lower().startswith("sep=")
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _starts_table(lines: list[str], index: int, separator: str, separators: str) -> bool:
+    """Whether the lines above this one are titles, rather than earlier lines of the same table."""
+    header = _cells(lines[index], separator)
+
+    def is_row(line: str) -> bool:
+        cells = _cells(line, separator)
+        if len(cells) >= len(header) and _filled(cells) >= min(2, _filled(header)):
+            return True
+        splits = [(_cells(line, s), _cells(lines[index], s)) for s in separators if s != separator]
+        return any(len(above) == len(own) and _filled(above) > 1 for above, own in splits)
+
+    rows = [n for n in range(index) if is_row(lines[n]) and not _names_separator(lines[n])]
+    if len(rows) != 1:
+        return not rows
+    # One such line is still a title if a blank line sets it apart, as none does in the table.
+    blank = [not _filled(_cells(line, separator)) for line in lines]
+    has_number = any(cell.strip().isdecimal() for cell in header)
+    return (
+        any(blank[rows[0] : index]) and blank[index + 1 : index + 2] == [False] and not has_number
+    )
+
+
 def _find_header(
-    lines: list[str], separators: str, is_header: Callable[[list[str]], bool]
-) -> tuple[int, str]:
-    """Returns the header's line index, and the first separator that yields our columns."""
+    text: _TextReader, is_header: Callable[[list[str]], bool]
+) -> tuple[list[str], int, str]:
+    """Returns the file's first lines, the header's index in them, and the separator."""
+    csv.field_size_limit(MAX_ROW_CHARS)
+    lines = list(itertools.islice(iter(text.readline, ""), _HEADER_SEARCH_LINES))
+    separators = "\t,;|" if ".tsv" in text.path.name.lower() else ",\t;|"
     splits = [
-        (index, separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
+        (index, separator, _cells(line, separator))
         for index, line in enumerate(lines)
         for separator in separators
-        if line.strip()
+        if line.strip() and not _names_separator(line)
     ]
     for index, separator, cells in splits:
-        if is_header(cells):
-            return index, separator
-    # No line has our columns. Use the first, so that the error can list the columns it has.
+        if is_header(cells) and _starts_table(lines, index, separator, separators):
+            return lines, index, separator
+    # No header has our columns. Use the first line, so that the error can list the columns it has.
     index, separator, _ = max(splits[:4], key=lambda split: len(split[2]), default=(0, ",", []))
-    return index, separator
+    return lines, index, separator
+
+
+def title_notes(files: Iterable[tuple[Path, Callable[[list[str]], bool]]]) -> list[str]:
+    """Tells of the lines that `read_rows` leaves out above the headers of CSV files."""
+    places = []
+    for path, is_header in files:
+        if kind_of(path) == "csv":
+            with path.open("rb") as file:
+                text = _TextReader(path, file, lambda count: None)
+                lines, index, _ = _find_header(text, is_header)
+            if any(line.strip() and not _names_separator(line) for line in lines[:index]):
+                places.append(text.place(index + 1))
+    return [f"note: not read: the titles above the header at {some(places)}"] if places else []
 
 
 def _csv_rows(text: _TextReader, is_header: Callable[[list[str]], bool]) -> Iterator[Row]:
-    csv.field_size_limit(MAX_ROW_CHARS)
-    lines = iter(text.readline, "")
-    head = list(itertools.islice(lines, _HEADER_SEARCH_LINES))
-    separators = "\t,;|" if ".tsv" in text.path.name.lower() else ",\t;|"
-    skipped, separator = _find_header(head, separators, is_header)
+    head, skipped, separator = _find_header(text, is_header)
     reader = csv.reader(
-        itertools.chain(head[skipped:], lines),
+        itertools.chain(head[skipped:], iter(text.readline, "")),
         delimiter=separator,
         strict=True,
         # A leading space belongs to the cell, unless the header has one after a separator.
@@ -220,29 +268,3 @@ def _csv_rows(text: _TextReader, is_header: Callable[[list[str]], bool]) -> Iter
             )
         else:
             yield Row(place, dict(zip(header, cells, strict=False)))
-
-
-def _table_rows(path: Path, kind: str, advance: Callable[[float], None]) -> Iterator[Row]:
-    import datasets
-
-    verbosity = datasets.logging.get_verbosity()
-    datasets.logging.set_verbosity(datasets.logging.CRITICAL)  # it logs each error that it raises
-    size, number = path.stat().st_size, 0
-    try:
-        if kind == "parquet":
-            import pyarrow.parquet
-
-            # Unlike load_dataset, these two never go to the network.
-            table = datasets.IterableDataset.from_parquet(glob.escape(str(path.absolute())))
-            count = pyarrow.parquet.read_metadata(path).num_rows
-        else:
-            table = datasets.Dataset.from_file(str(path))
-            count = len(table)
-        for number, values in enumerate(table, 1):
-            advance(size / count)
-            yield Row(f"{path}, row {number}", values)
-    except Exception as error:  # Arrow and datasets raise many types for a damaged file
-        reason = str(error).partition("\n")[0]
-        raise DataError(f"{path}, row {number + 1}: not readable as {kind}: {reason}") from None
-    finally:
-        datasets.logging.set_verbosity(verbosity)

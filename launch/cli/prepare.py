@@ -33,6 +33,9 @@ def command(
     if workers:
         os.environ["RAYON_NUM_THREADS"] = str(workers)
     from yafsdp.data.convert import convert
+    from yafsdp.data.corpus import warning_lines
+    from yafsdp.data.rows import title_notes
+    from yafsdp.data.sources import list_inputs
     from yafsdp.launch.recipe.loading import load_recipe
     from yafsdp.launch.run.corpora import data_spec
 
@@ -43,6 +46,7 @@ def command(
         return
     prefix = (out.with_suffix("") if out.suffix in (".bin", ".idx") else out).expanduser()
     spec = data_spec(loaded)
+    inputs, notes = list_inputs(spec, progress=True)
     contents = convert(spec, prefix)
     typer.echo(
         f"Wrote {contents.rows:,} documents, {contents.tokens:,} tokens to {prefix}.bin, "
@@ -50,6 +54,13 @@ def command(
     )
     for reason, (count, place) in contents.dropped.items():
         typer.echo(f"  dropped {count:,} {reason}, the first at {place}")
+    notes += title_notes((path, columns.is_header) for files in inputs for path, columns in files)
+    if loaded.data.eval_fraction:
+        notes.append(
+            "note: the files hold every row; data.eval_fraction applies when they are read"
+        )
+    for line in warning_lines(contents.warnings) + notes:
+        typer.echo(f"  {line}")
 
 
 def fill_cache(recipe: "Recipe") -> tuple["Tokenizer", list["Corpus"]]:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from yafsdp.data import Corpus, DataSpec, Tokenizer, parse_sources, prepare
+from yafsdp.data.sources import overlap_warnings
 from yafsdp.errors import UsageError
 from yafsdp.launch.recipe.schema import Recipe
 from yafsdp.launch.recipe.specs import run_dir
@@ -48,7 +49,10 @@ def prepare_corpora(
     tokenizer = spec.load_tokenizer()
     training, held_out = prepare(spec, vocab_size, progress, tokenizer, resumes), None
     if data.eval_path:
-        held_out = prepare(data_spec(recipe, held_out=True), vocab_size, progress, tokenizer)
+        eval_spec = data_spec(recipe, held_out=True)
+        manifest = prepare(eval_spec, vocab_size, progress, tokenizer).manifest
+        notes = manifest["notes"] + overlap_warnings(spec, eval_spec)
+        held_out = Corpus({**manifest, "notes": notes})
     elif data.eval_fraction:
         training, held_out = training.hold_out(data.eval_fraction, recipe.train.seed)
     return Corpora(tokenizer, training, held_out)

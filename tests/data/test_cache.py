@@ -12,7 +12,7 @@ from unittest.mock import Mock
 import pytest
 
 from tests.data.support import bpe, byte_stream, corpus_of, stream, texts, write_jsonl
-from yafsdp.data import DataError, cache
+from yafsdp.data import DataError, DataSpec, Source, cache, prepare, rows
 
 ITEMS = [f"row number {i}" for i in range(20)]
 
@@ -133,9 +133,32 @@ def test_changes_name_what_changed(tmp_path):
     assert changes([{"path": str(a), "weight": 3}, b]) == "the weights in data.path changed"
 
 
+def test_only_a_resumed_run_keeps_the_tokens_of_the_first_release(tmp_path, monkeypatch):
+    (path := tmp_path / "a.csv").write_text("id,kind\n1,text\n2,a first story\n")
+    spec = DataSpec(
+        objective="pretrain", sources=[Source(str(path))], seq_len=4, cache_dir=tmp_path / "cache"
+    )
+    with monkeypatch.context() as released:  # It took the first row for the header.
+        released.setattr(cache._Cache, "_is_revised", lambda *_: False)
+        released.setattr(rows, "_starts_table", lambda *_: True)
+        stored = prepare(spec, 300).fingerprint
+    with pytest.raises(DataError, match="a column is missing"):
+        prepare(spec, 300)
+    for _ in range(2):
+        resumed = prepare(spec, 300, resumes=stored)
+        assert resumed.fingerprint == stored
+        assert "keeps the tokens that an earlier release made" in resumed.summary()[-1]
+        os.utime(path, (1, 1))
+    path.write_text("id,text\n2,another story\n")
+    changed = prepare(spec, 300, resumes=stored)
+    assert changed.changes(stored)
+    monkeypatch.setattr(cache._Cache, "_hashes", None)
+    assert prepare(spec, 300, resumes=changed.fingerprint).summary() == changed.summary()
+
+
 def test_the_fingerprint_of_stored_runs_never_changes(tmp_path):
-    rows = [{"text": item, "prompt": "q", "completion": item} for item in ITEMS]
-    path = write_jsonl(tmp_path / "a.jsonl", rows)
+    data = [{"text": item, "prompt": "q", "completion": item} for item in ITEMS]
+    path = write_jsonl(tmp_path / "a.jsonl", data)
     stored = {"data.tokenizer": "4512599e51eb17a1540dbb8b", "weights": [2**24]}
     for objective, seq_len, amount, digest in [
         ("pretrain", 8, "20 rows, 270 tokens", "92cfbaf7be663cea1270376e"),

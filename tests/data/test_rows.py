@@ -38,10 +38,10 @@ def parquet():
     return out.getvalue()
 
 
-def arrow():
+def arrow(new=pyarrow.ipc.new_stream):
     out, data = io.BytesIO(), pyarrow.Table.from_pylist(ROWS)
-    with pyarrow.ipc.new_stream(out, data.schema) as writer:
-        writer.write_table(data)
+    with new(out, data.schema) as writer:
+        writer.write_table(data, max_chunksize=3)
     return out.getvalue()
 
 
@@ -62,6 +62,9 @@ FORMS = {
     "a.tsv.gz": gzip.compress(table("\t").encode()),
     "part[1].parquet": parquet(),
     "a.arrow": arrow(),
+    "file.arrow": arrow(pyarrow.ipc.new_file),
+    "a.feather": arrow(pyarrow.ipc.new_file),
+    "padded.csv": ("Texts,\n" + table()).encode(),
 }
 
 
@@ -76,6 +79,13 @@ def test_a_text_file_is_one_document(tmp_path, content):
     (tmp_path / "a.txt").write_bytes(content)
     corpus = corpus_of(tmp_path, tmp_path / "a.txt", held_out=True)
     assert stream(corpus) == byte_stream(["one\n\n  two"])
+
+
+def test_titles_above_a_header_are_noted(tmp_path):
+    for name, noted in [("titled.csv", True), ("excel.csv", False)]:
+        (tmp_path / name).write_bytes(FORMS[name])
+        note = f"  note: not read: the titles above the header at {tmp_path / name}, line 3"
+        assert corpus_of(tmp_path, tmp_path / name).summary()[1:] == [note] * noted
 
 
 def test_a_tsv_file_of_one_column_keeps_its_commas(tmp_path):
@@ -93,8 +103,16 @@ BAD = {
     "cut.json": (b"[\n" + GOOD, "ends inside its JSON array"),
     "column.jsonl": (GOOD + b'{"id": 1, "body": "b"}', "line 2: a column is missing"),
     "found.csv": (b"id;body\n1;b\n", "need text; found: id, body"),
+    "kind.csv": (b"id,kind,body\n1,text,A story\n2,text,Another\n", "found: id, kind, body"),
+    "later.csv": (b"id,kind\na,image\n\nb,text\nc,text\n", "found: id, kind"),
+    "indexed.csv": (b",kind,body\n0,text,A story\n1,text,Another\n", "found: , kind, body"),
+    "spaced.csv": (b"kind,body\r\r\ntext,A story\r\r\ntext,Another\r\r\n", "found: kind, body"),
+    "gap.csv": (b"id,kind\n\n1,text\n2,text\n", "found: id, kind"),
+    "word.csv": (b"word\ntext\nbook\n", "found: word"),
+    "inside.csv": (b'id,body\n1,"a\ntext\nb"\n', "found: id, body"),
+    "commas.csv": (b"id;body\n1;a, text, b\n2;c, d, e\n", "found: id, body"),
     "number.jsonl": (b'{"text": 5}', "line 1: column 'text' must be text, not 5"),
-    "null.jsonl": (b'{"text": null}', "line 1: column 'text' must be text, not null"),
+    "null.jsonl": (b'{"text": null}', "1 with no text"),
     "surrogate.jsonl": (b'{"text": "\\ud83d"}', "line 1: column 'text' has half of a surrogate"),
     "deep.jsonl": (b'{"text": ' + b"[" * 100_000, "line 1: the row is nested too deeply"),
     "latin.txt": ("a\nb\ncafé".encode("latin-1"), "line 3: this is not UTF-8"),
@@ -107,6 +125,8 @@ BAD = {
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-20], "cut short or damaged"),
     "cut.jsonl.zst": (zstd(JSONL.encode())[:-20], "cut short or damaged"),
     "cut.parquet": (parquet()[:-20], "not readable as parquet"),
+    "cut.arrow": (arrow()[:-20], "row 7: not readable as arrow"),
+    "cut.feather": (arrow(pyarrow.ipc.new_file)[:-20], "not readable as arrow"),
     "rows.dat": (GOOD, "looks like JSON"),
     "a.jsonl.xz": (b"\xfd7zXZ", "or as one of .txt"),
     "empty.jsonl": (b"\n\n", "is empty"),
@@ -127,7 +147,7 @@ def test_a_bad_file_is_named_with_its_place(tmp_path, name):
 
 
 def test_a_parquet_row_is_named_by_its_number(tmp_path):
-    pyarrow.parquet.write_table(pyarrow.table({"text": ["a", None]}), tmp_path / "a.parquet")
+    pyarrow.parquet.write_table(pyarrow.table({"text": [None, 5]}), tmp_path / "a.parquet")
     with pytest.raises(DataError, match=r"a\.parquet, row 2: column 'text' must be text"):
         corpus_of(tmp_path, tmp_path / "a.parquet")
 

@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import re
 import sys
 
 import pytest
@@ -62,6 +63,23 @@ def test_inspect_shows_pairs_and_packed_documents(tmp_path, yafsdp):
     assert "3 steps of 2 samples are 2.00 epochs" in output
     code, output = yafsdp("inspect", "demo", "data.path=a.jsonl", "data.columns={text: body}")
     assert code == 2 and output.startswith("error: a.jsonl, line 1: no column 'body'")
+
+
+def test_inspect_counts_epochs_and_shows_what_is_held_out(tmp_path, yafsdp):
+    write_jsonl(tmp_path / "a.jsonl", [{"prompt": "q", "completion": f"{i}"} for i in range(10)])
+    command = ["inspect", "demo", "objective=sft", "data.path=a.jsonl", "train.global_batch_size=3"]
+    code, output = yafsdp(*command, "train.epochs=2", "data.eval_fraction=0.2")
+    assert code == 0 and "6 steps of 3 samples are 2.25 epochs" in output
+    assert "data.path: a.jsonl: 8 rows" in output
+    assert "data.eval_fraction: a.jsonl: 2 rows" in output
+    code, output = yafsdp(*command, "data.eval_path=a.jsonl", "data.eval_fraction=0.2")
+    assert code == 2 and "not both" in output
+    write_jsonl(tmp_path / "b.jsonl", [{"prompt": "q", "completion": "a", "label": False}] * 3)
+    _, output = yafsdp(*command, "data.eval_path=[b.jsonl, a.jsonl]")
+    assert "data.eval_path: b.jsonl: 3 rows" in output
+    assert "data.eval_path: a.jsonl: 10 rows" in output
+    assert re.search(r"warning: 3 rows .*label.*, the first at b.jsonl, line 1", output)
+    assert "warning: not held out, as data.path has it too: a.jsonl" in output
 
 
 def test_prepare_writes_token_files_and_replaces_none(tmp_path, yafsdp):

@@ -1,0 +1,62 @@
+"""From a spec's sources, on the disk or on the hub, to files and their column names."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from yafsdp.data import hub
+from yafsdp.data.columns import Columns
+from yafsdp.data.errors import DataError
+from yafsdp.data.files import find_files, some
+from yafsdp.data.spec import DataSpec, Source
+
+Inputs = list[tuple[Path, Columns]]
+
+
+def _columns(source: Source, spec: DataSpec) -> Columns:
+    return Columns(spec.layout, spec.columns if source.columns is None else source.columns)
+
+
+def list_inputs(spec: DataSpec, progress: bool) -> tuple[list[Inputs], list[str]]:
+    """Returns each source's files, and lines on what the sources hold besides."""
+    if not spec.sources:
+        raise DataError(f"{spec.key}: a value is missing; give a file, folder or glob")
+    inputs, notes = [], []
+    for source in spec.sources:
+        columns = _columns(source, spec)
+        if hub.names_data_set(source, spec):
+            listing = hub.fetch(source, spec, progress)
+        else:
+            listing = find_files(source, spec)
+        inputs.append([(path, columns) for path in listing.files])
+        notes += listing.notes
+    return inputs, notes + _repeats(inputs)
+
+
+def _repeats(inputs: list[Inputs]) -> list[str]:
+    """Warns of a file that is read twice with the same columns, under one name or through links."""
+    seen, repeated = set(), []
+    for path, columns in (each for source in inputs for each in source):
+        if (key := (path.resolve(), *columns.renames.items())) in seen:
+            repeated.append(path)
+        seen.add(key)
+    return [f"warning: read more than once: {some(repeated)}"] if repeated else []
+
+
+def overlap_warnings(training: DataSpec, held_out: DataSpec) -> list[str]:
+    """Warns of held-out files that the training data includes, as a folder easily does."""
+    trained, evaluated = (
+        [path for files in list_inputs(spec, progress=False)[0] for path, _ in files]
+        for spec in (training, held_out)
+    )
+    real = {path.resolve() for path in trained}
+    both = [path for path in evaluated if path.resolve() in real]
+    return [f"warning: not held out, as data.path has it too: {some(both)}"] if both else []
+
+
+def first_release_inputs(sources: Sequence[Source], spec: DataSpec) -> Inputs:
+    """The files that the first release read for these sources, or DataError if it took none."""
+    return [
+        (path, _columns(source, spec))
+        for source in sources
+        for path in find_files(source, spec, first_release=True).files
+    ]

@@ -1,0 +1,132 @@
+"""Data sets by name, from a mock hub. The client is a process of its own, as it reads its
+environment on import."""
+
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from tests.data.mock_hub import serving
+from tests.data.support import byte_stream, corpus_of, stream
+from yafsdp.data import hub
+
+CARD = b"""---
+configs:
+- config_name: en
+  data_files: [{split: train, path: en/a-*}, {split: test, path: en/b-*}]
+- config_name: fr
+  data_files: [{split: talks, path: fr/a-*}, {split: books, path: fr/b-*}]
+---
+"""
+CLIENT = """
+import json, sys
+from yafsdp.data import DataError, DataSpec, Source, prepare
+
+def only_loopback(event, arguments):
+    if event == "socket.getaddrinfo" and arguments[0] != "127.0.0.1":
+        sys.exit(f"a request for {arguments[0]}")
+
+def attempt(keys):
+    spec = DataSpec(objective="pretrain", sources=[Source(**keys)], seq_len=1, cache_dir="cache")
+    try:
+        return "\\n".join(prepare(spec, 300).summary())
+    except DataError as error:
+        return f"error: {error}"
+
+sys.addaudithook(only_loopback)
+print(json.dumps({name: attempt(keys) for name, keys in json.loads(sys.argv[1]).items()}))
+"""
+READ = {
+    "default": ({"path": "org/plain"}, ["2020-01-01", "2020-01-02"]),
+    "split": ({"path": "org/plain", "split": "test"}, ["tested"]),
+    "subset": ({"path": "org/two", "subset": "en"}, ["a", "b", "c"]),
+    "both": ({"path": "org/two", "subset": "fr", "split": "books"}, ["livre"]),
+    "slice": ({"path": "org/more", "split": "train[1:3]"}, ["x", "y"]),
+    "lines": ({"path": "org/lines"}, ["one", "two"]),
+    "field": ({"path": "org/field"}, ["inner"]),
+}
+REFUSED = {
+    "missing": ({"path": "org/none"}, "org/none: no such file or folder, and as a hub data set"),
+    "no split": ({"path": "org/plain", "split": "dev"}, "no split 'dev'; its splits are train, t"),
+    "no train": ({"path": "org/two", "subset": "fr"}, "its splits are talks, books"),
+    "no subset": ({"path": "org/two"}, "['en', 'fr']"),
+    "bad subset": ({"path": "org/plain", "subset": "de"}, "'de' not found"),
+    "script": ({"path": "org/script"}, "script.py"),
+}
+
+
+def parquet(*items):
+    out = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.table({"text": items}), out)
+    return out.getvalue()
+
+
+@pytest.fixture(scope="module")
+def fetched(tmp_path_factory):
+    """The client's folder, what it reported, and what it downloaded. The hub is gone by then."""
+    folder = tmp_path_factory.mktemp("hub")
+    repos = {
+        "org/plain": {
+            "train.jsonl": b'{"text": "2020-01-01"}\n{"text": "2020-01-02"}\n',
+            "test.jsonl": b'{"text": "tested"}\n',
+        },
+        "org/two": {
+            "README.md": CARD,
+            "en/a-0.parquet": parquet("a", "b"),
+            "en/a-1.parquet": parquet("c"),
+            "en/b-0.parquet": parquet("unasked"),
+            "fr/a-0.parquet": parquet("unasked too"),
+            "fr/b-0.parquet": parquet("livre"),
+        },
+        "org/more": {"train.parquet": parquet(*"wxyz")},
+        "org/lines": {"train.txt": b"one\ntwo\n"},
+        "org/field": {
+            "README.md": b"---\nconfigs: [{config_name: one, data_files: a.json, field: f}]\n---",
+            "a.json": b'{"f": [{"text": "inner"}]}',
+        },
+        "org/script": {"script.py": f"open({str(folder / 'ran')!r}, 'w')".encode()},
+    }
+    sources = {name: keys for name, (keys, _) in (READ | REFUSED).items()}
+    with serving(repos) as (address, downloads):
+        environment = {k: v for k, v in os.environ.items() if not k.startswith("HF_")} | {
+            "HF_ENDPOINT": address,
+            "HF_HOME": str(folder / "home"),
+            "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_HUB_DISABLE_XET": "1",
+            "NO_PROXY": "127.0.0.1",
+        }
+        command = [sys.executable, "-P", "-c", CLIENT, json.dumps(sources)]
+        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    shutil.rmtree(folder / "home")
+    return folder, json.loads(done.stdout), downloads
+
+
+@pytest.mark.parametrize("name", READ)
+def test_a_split_is_read_and_a_restart_needs_no_hub(fetched, monkeypatch, name):
+    (folder, reports, _), (keys, items) = fetched, READ[name]
+    assert f": {len(items)} rows" in reports[name], reports[name]
+    monkeypatch.setattr(hub, "_download", None)
+    corpus = corpus_of(folder, [keys], seq_len=1, cache_dir=folder / "cache")
+    assert stream(corpus) == byte_stream(items)
+    assert "\n".join(corpus.summary()) == reports[name]
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_what_the_hub_lacks_is_named(fetched, name):
+    report = fetched[1][name]
+    assert report.startswith("error: data.path: org/") and REFUSED[name][1] in report
+
+
+def test_other_splits_are_named_but_not_downloaded_and_no_script_runs(fetched):
+    folder, reports, downloads = fetched
+    assert "has the splits train, test, and only train is read" in reports["default"]
+    assert "org/two/en/a-0.parquet" in downloads and "org/two/en/b-0.parquet" not in downloads
+    assert not (folder / "ran").exists()
