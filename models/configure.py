@@ -26,13 +26,14 @@ _SET_ELSEWHERE = {
 def configured(base: Mapping[str, Any], asked: Mapping[str, Any], source: str | None) -> ModelSpec:
     """The model of the config `base` with the entries `asked`. `base` may be empty."""
     config = overrides.merged(base, asked)
-    # A config that is given whole, as it was saved, also says which dtype it was saved in.
-    asked = {key: value for key, value in asked.items() if base or not key.endswith("dtype")}
+    # A config.json that is pasted whole is read as a folder's would be.
+    if not asked or (not base and "transformers_version" in asked):
+        return from_hf_config(config, source)
     for key, instead in _SET_ELSEWHERE.items():
         if asked.get(key) is not None:
             raise ModelError(f"{key} has no effect here; use {instead}")
-    if not asked:
-        return from_hf_config(config, source)
+    if type(length := asked.get("max_position_embeddings", 1)) is not int or length < 1:
+        raise ModelError(f"max_position_embeddings must be a positive whole number, not {length!r}")
     if config.get("model_type") in ("llama", "mistral") and asked.keys() <= _LLAMA_KEYS:
         spec = from_hf_config(config, source)
         read = {

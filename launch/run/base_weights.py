@@ -13,45 +13,35 @@ from torch import Tensor
 
 from yafsdp import checkpoint, models
 from yafsdp.checkpoint.hf.importer import match_weights, stored_weights
+from yafsdp.checkpoint.hf.merged_weights import Weight, merged_weights
+from yafsdp.checkpoint.hf.model_files import ADAPTER_CONFIG
 from yafsdp.checkpoint.manifest import read_manifest
 from yafsdp.checkpoint.reader import load_tensors
 from yafsdp.checkpoint.state import ADAPTER, MODEL
 from yafsdp.checkpoint.stored_tensor import StoredTensor, full_box
 from yafsdp.json_files import read_json_object
 from yafsdp.launch.recipe.earlier_run import EarlierRun
-from yafsdp.models.lora import PEFT_PREFIX
 
 _BLOCK_ELEMENTS = 2**22
 # A digest takes a model of this many elements whole, and about this many rows of a larger one.
 _DIGEST_ELEMENTS, _DIGEST_ROWS = 2**25, 4096
 
 
-def _slices(box: tuple[range, ...]) -> list[slice]:
-    return [slice(side.start, side.stop) for side in box]
-
-
 @dataclass(frozen=True)
 class MergedTensor:
     """A weight with its LoRA update, summed in fp32."""
 
-    base: StoredTensor
-    down: StoredTensor  # [rank, in]
-    up: StoredTensor  # [out, rank]
-    scale: float
-    transposed: bool  # GPT-2's Conv1D holds [in, out].
+    weight: Weight
     dtype = torch.float32
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.base.shape
+        return self.weight.stored.shape
 
     def read(self, rows: range | None = None, *later: range) -> Tensor:
         box = full_box(self.shape, () if rows is None else (rows, *later))
-        outputs, inputs = box[:: -1 if self.transposed else 1]
-        # In fp64 the product rounds alike however the rows are split over ranks.
-        down = self.down.read(range(self.down.shape[0]), inputs).double()
-        update = (self.up.read(outputs).double() @ down).mul_(self.scale).float()
-        return self.base.read(*box).float().add_(update.T if self.transposed else update)
+        values, update = self.weight.stored.read(*box).float(), self.weight.update()
+        return values.add_(update(box)) if update else values
 
 
 @dataclass(frozen=True)
@@ -86,7 +76,7 @@ class GrownTable:
         new = {*rows[len(kept) :], *(token for token in self.new_ids if token in rows)}
         if new:  # Only a rank that holds a new row reads the whole table.
             out[[token - rows.start for token in new]] = self._mean.to(self.dtype)
-        return out[(slice(None), *_slices(later))]
+        return out[(slice(None), *(slice(side.start, side.stop) for side in later))]
 
 
 def _run_weights(run: EarlierRun) -> dict[str, Any]:
@@ -94,20 +84,11 @@ def _run_weights(run: EarlierRun) -> dict[str, Any]:
     manifest = read_manifest(run.step_folder())
     manifest.verify(manifest.files, contents=False)  # Checksums would make a rank read it all.
     saved = checkpoint.Checkpoint(manifest)
-    weights: dict[str, Any] = saved.group(MODEL)
-    if adapters := saved.group(ADAPTER):
-        lora = read_json_object(run.files / "adapter_config.json", checkpoint.CheckpointError)
-        scale, transposed = lora["lora_alpha"] / lora["r"], bool(lora.get("fan_in_fan_out"))
-        # A trained embedding or head is among the model's own weights too.
-        for module in (n.removesuffix(".lora_A.weight") for n in adapters if ".lora_A." in n):
-            down, up = (adapters[f"{module}.lora_{matrix}.weight"] for matrix in "AB")
-            name = f"{module.removeprefix(PEFT_PREFIX)}.weight"
-            if name not in weights:
-                raise checkpoint.CheckpointError(
-                    f"the adapter {module} of {run.folder} cannot be merged: its weight is tied"
-                )
-            weights[name] = MergedTensor(weights[name], down, up, scale, transposed)
-    return weights
+    if not (adapters := saved.group(ADAPTER)):
+        return saved.group(MODEL)
+    lora = read_json_object(run.files / ADAPTER_CONFIG, checkpoint.CheckpointError)
+    weights = merged_weights(saved.group(MODEL), adapters, lora)
+    return {name: MergedTensor(w) if w.up else w.stored for name, w in weights.items()}
 
 
 def source_weights(spec: models.ModelSpec) -> tuple[dict[str, Any], Path]:
@@ -153,7 +134,7 @@ def digest(tensors: Mapping[str, Any]) -> str:
     for tensor in (tensors[name] for name in sampled):
         parts: list[Any] = [tensor]
         if isinstance(tensor, MergedTensor):  # The last bit of a product depends on the machine.
-            parts = [tensor.base, tensor.down, tensor.up]
+            parts = [tensor.weight.stored, tensor.weight.down, tensor.weight.up]
         for part in parts:
             for box in [()] if is_small else _spread_rows(part.shape, _DIGEST_ROWS // len(sampled)):
                 result.update(part.read(*box).float().numpy().tobytes())

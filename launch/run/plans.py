@@ -58,7 +58,7 @@ def known_shape(recipe: Recipe) -> models.ModelSpec | None:
         return None
     name = _GATED_PRESETS[path] if path else recipe.model.name
     # A few new tokens hardly change a plan, and counting them needs the tokenizer's files.
-    shape = {"path": None, "name": name, "add_special_tokens": []}
+    shape: dict[str, object] = {"path": None, "name": name, "add_special_tokens": []}
     model = recipe.model.model_copy(update=shape)
     return specs.model_spec(recipe.model_copy(update={"model": model}))
 

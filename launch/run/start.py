@@ -10,16 +10,7 @@ from yafsdp.launch.recipe.earlier_run import EarlierRun
 from yafsdp.launch.recipe.schema import Recipe
 from yafsdp.launch.run.base_weights import load_base
 from yafsdp.launch.run.corpora import data_spec
-from yafsdp.launch.run.identity import weights_changes, weights_identity
 from yafsdp.launch.run.untrained import untrained_tokens
-
-__all__ = [
-    "fill_fresh",
-    "start_warnings",
-    "weights_changes",
-    "weights_identity",
-    "write_model_files",
-]
 
 _TOKENS_SHOWN = 8
 

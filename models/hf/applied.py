@@ -101,13 +101,18 @@ def _faults(
 def _fault(config: dict[str, Any], parsed: Any, value: Any, path: Keys) -> str | None:
     key, declared = path[-1], _declared(parsed)
     if key in declared:
-        if _plain(found := getattr(parsed, key)) != _plain(value):
+        try:
+            found = getattr(parsed, key)
+        except Exception:  # transformers does not export the error's class.
+            return "differs from layer to layer; set it in per_layer_config"
+        # An entry may also come out in another form, such as once for each layer.
+        if _plain(found) != _plain(value) and not _matters(config, path):
             return f"is {value!r}, but other entries of the config make it {found!r}"
         layers = getattr(parsed, "layer_types", None)
         if key in _WINDOW_KEYS and value and layers and set(layers) == {"full_attention"}:
             return "has no effect, because layer_types has no sliding_attention layer"
         return None
-    if key not in overrides.ROPE_KEYS and _changes_other_entries(config, path):
+    if key not in overrides.ROPE_KEYS and _matters(config, path, besides_itself=True):
         return None
     own_key = "rope_parameters" if key in overrides.ROPE_KEYS else key
     for name in sorted(parsed.sub_configs, key=lambda name: name != "text_config"):
@@ -120,14 +125,15 @@ def _fault(config: dict[str, Any], parsed: Any, value: Any, path: Keys) -> str |
     return f"is not a setting that this {parsed.model_type!r} model reads{hint}"
 
 
-def _changes_other_entries(config: dict[str, Any], path: Keys) -> bool:
-    """Whether the key is an older name, such as GPT-NeoX's `rotary_pct`, and is still heeded."""
-    ours = _without(parse(config).to_dict(), path)
+def _matters(config: dict[str, Any], path: Keys, besides_itself: bool = False) -> bool:
+    """Whether the entry changes the parsed config, as GPT-NeoX's older `rotary_pct` may."""
+    variants = config, _without(config, path), _doubled(config, path)
     try:
-        others = [parse(c).to_dict() for c in (_without(config, path), _doubled(config, path))]
+        results = [parse(variant).to_dict() for variant in variants]
     except ModelError:
         return True
-    return any(_without(other, path) != ours for other in others)
+    ours, *others = (_without(result, path) if besides_itself else result for result in results)
+    return any(other != ours for other in others)
 
 
 def _doubled(config: Mapping[str, Any], path: Keys) -> dict[str, Any]:
@@ -139,8 +145,8 @@ def _doubled(config: Mapping[str, Any], path: Keys) -> dict[str, Any]:
 
 
 def _rope_faults(parsed: Any, rope: Mapping[str, Any], asked: Mapping[str, Any]) -> Iterator[str]:
-    kind = rope.get("rope_type", "default")
-    if not isinstance(kind, str) or kind not in ("default", *ROPE_INIT_FUNCTIONS):
+    kind, own_type = rope.get("rope_type", "default"), parsed.default_rope_type
+    if not isinstance(kind, str) or kind not in ("default", own_type, *ROPE_INIT_FUNCTIONS):
         yield f" has no type {kind!r}; choose from default, {', '.join(ROPE_INIT_FUNCTIONS)}"
         return
     read = {"rope_theta", *overrides.SCALING_KEYS.get(kind, asked)}
@@ -163,7 +169,7 @@ def _rope_faults(parsed: Any, rope: Mapping[str, Any], asked: Mapping[str, Any])
 
 
 def _declared(parsed: Any) -> set[str]:
-    return {*parsed.__dataclass_fields__, *parsed.attribute_map}
+    return {*parsed.__dataclass_fields__, *parsed.attribute_map, *parsed.attribute_map.values()}
 
 
 def _model_code(parsed: Any) -> str:

@@ -97,6 +97,7 @@ def test_saved_layer_types_follow_a_new_depth_or_window():
         (lambda: config("qwen2"), {"head_dim": 16}),  # Only the model's code knows this key.
         (lambda: config("gpt_neox"), {"rotary_pct": 0.25, "rotary_emb_base": 500}),
         (lambda: saved(family("gpt2")), {"num_hidden_layers": 1}),
+        (lambda: saved(family("qwen3_moe")), {"num_local_experts": 8}),
         (lambda: config(quantization_config={"bits": 4}), {"quantization_config": None}),
         (dict, None),  # A whole saved config is given alone.
     ],
@@ -116,6 +117,7 @@ def test_entries_that_have_an_effect_pass(base, asked):
         (config, {"rope_scaling": {"rope_type": "linaer"}}, "no type 'linaer'"),
         (config, {"partial_rotary_factor": 0.5}, "does not read partial_rotary_factor"),
         (config, {"rope_theta": 1.0, "rope_parameters": BASE}, "rope_theta is given as both"),
+        (config, {"max_position_embeddings": "8k"}, "must be a positive whole number"),
         (config, {"torch_dtype": "float16"}, "use train.precision"),
         (config, {"attn_implementation": "eager"}, "use model.attention"),
         (lambda: config("qwen2"), {"sliding_window": 8}, "other entries .* make it None"),
