@@ -153,7 +153,10 @@ class Corpus:
     def _phase_line(self, index: int) -> str:
         cursor = self._cursors[index]
         if self._digests[index] not in self._earlier:
-            return "starts at its beginning: no earlier phase had a source with these tokens"
+            return (
+                "starts at its beginning: no earlier phase had a source with just these tokens "
+                "(the entries of a list are separate sources only if it has weights)"
+            )
         line = f"goes on after {cursor.start / cursor.size:,.2f} epochs"
         if cursor.exact:
             return line

@@ -45,7 +45,7 @@ def read_rows(
         if kind in ("parquet", "arrow"):
             from yafsdp.data.tables import table_rows
 
-            yield from itertools.starmap(Row, table_rows(path, kind, is_header, advance))
+            yield from itertools.starmap(Row, table_rows(path, kind, advance))
             return
         with path.open("rb") as file:
             text = _TextReader(path, file, advance)

@@ -1,9 +1,10 @@
 """Streams the rows of Parquet and Arrow files, with the values that JSON rows would have."""
 
+import functools
 import json
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow
 import pyarrow.parquet
@@ -14,24 +15,29 @@ _BATCH_ROWS = 1024
 _BATCH_BYTES = 2**22
 _READ_BYTES = 2**20
 
-IsHeader = Callable[[list[str]], bool]
+Advance = Callable[[float], None]
 
 
-def table_rows(
-    path: Path, kind: str, is_header: IsHeader, advance: Callable[[float], None]
-) -> Iterator[tuple[str, Mapping[str, Any]]]:
+class _Batch(NamedTuple):
+    """Consecutive rows. `column` gives the Arrow array of one of `names`."""
+
+    rows: int
+    names: list[str]
+    column: Callable[[str], Any]
+
+
+def table_rows(path: Path, kind: str, advance: Advance) -> Iterator[tuple[str, Mapping[str, Any]]]:
     """Yields each row's place and values. `advance` counts the file's bytes."""
     done, read = 0, _parquet_batches if kind == "parquet" else _arrow_batches
     try:
-        with pyarrow.OSFile(str(path)) as file:
-            for batch in read(file, is_header, advance):
-                if len(set(names := batch.schema.names)) < len(names):
-                    raise DataError(f"{path}: two columns have one name: {', '.join(names):.300}")
-                for start in range(0, len(batch), _BATCH_ROWS):
-                    columns = _Columns(batch.slice(start, _BATCH_ROWS), path, done + start)
-                    for index in range(len(columns.batch)):
-                        yield columns.place(index), _Values(columns, index)
-                done += len(batch)
+        # The file stays open as long as a row may still ask for a column.
+        for batch in read(pyarrow.OSFile(str(path)), advance):
+            if len(set(batch.names)) < len(batch.names):
+                raise DataError(f"{path}: two columns have one name: {', '.join(batch.names):.300}")
+            columns = _Columns(batch, path, done)
+            for index in range(batch.rows):
+                yield columns.place(index), _Values(columns, index)
+            done += batch.rows
     except DataError:
         raise
     except (pyarrow.ArrowException, OSError, ValueError) as error:
@@ -45,29 +51,48 @@ def _first_line(error: Exception) -> str:
     return str(error).partition("\n")[0][:300]
 
 
-def _parquet_batches(
-    file: Any, is_header: IsHeader, advance: Callable[[float], None]
-) -> Iterator[Any]:
-    # With these options, a large row group is read a piece at a time.
+def _parquet_batches(file: Any, advance: Advance) -> Iterator[_Batch]:
+    # With a buffer, a large row group is read a piece at a time.
     table = pyarrow.parquet.ParquetFile(
         file, buffer_size=_READ_BYTES, pre_buffer=False, page_checksum_verification=True
     )
-    # Images and audio stay on the disk, unless an error message has to list every column.
-    names = [field.name for field in table.schema_arrow if not _has_bytes(field.type)]
-    columns = names if len(names) < len(table.schema_arrow) and is_header(names) else None
+    names = table.schema_arrow.names
     for index in range(table.num_row_groups):
-        group = table.metadata.row_group(index)
-        rows = _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)
-        size = min(max(rows, 1), _BATCH_ROWS)
-        for batch in table.iter_batches(size, [index], columns, use_threads=False):
-            advance(file.size() * len(batch) / table.metadata.num_rows)
-            yield batch
+        group = _RowGroup(table, index)
+        for start in range(0, group.rows, group.batch_rows):
+            rows = min(group.batch_rows, group.rows - start)
+            advance(file.size() * rows / table.metadata.num_rows)
+            yield _Batch(rows, names, functools.partial(group.column, start, rows))
 
 
-def _arrow_batches(
-    file: Any, is_header: IsHeader, advance: Callable[[float], None]
-) -> Iterator[Any]:
-    """Reads the file format, which `to_feather` writes, or the stream format of `datasets`."""
+class _RowGroup:
+    """Streams each column of a Parquet row group by itself, and only once it is asked for."""
+
+    def __init__(self, table: Any, index: int) -> None:
+        self._table, self._index = table, index
+        metadata = table.metadata.row_group(index)
+        self.rows: int = metadata.num_rows
+        fitting = _BATCH_BYTES * self.rows // max(metadata.total_byte_size, 1)
+        self.batch_rows: int = min(max(fitting, 1), _BATCH_ROWS)
+        self._streams: dict[str, tuple[Iterator[Any], int]] = {}  # each with its next row
+
+    def column(self, start: int, rows: int, name: str) -> Any:
+        stream, position = self._streams.get(name, (None, 0))
+        if stream is None or position > start:
+            stream = self._table.iter_batches(self.batch_rows, [self._index], [name], False)
+            position = 0
+        pieces = []
+        while position < start + rows:
+            array = next(stream).column(name)
+            if position + len(array) > start:
+                pieces.append(array.slice(max(start - position, 0)))
+            position += len(array)
+        self._streams[name] = stream, position
+        return pyarrow.chunked_array(pieces).slice(0, rows)
+
+
+def _record_batches(file: Any, advance: Advance) -> Iterator[Any]:
+    """Reads Arrow's file format, which `to_feather` writes, or the stream format of `datasets`."""
     is_file_format = file.read(6) == b"ARROW1"
     file.seek(0)
     if is_file_format:
@@ -83,10 +108,11 @@ def _arrow_batches(
             yield batch
 
 
-def _has_bytes(kind: Any) -> bool:
-    if pyarrow.types.is_binary(kind) or pyarrow.types.is_large_binary(kind):
-        return True
-    return any(_has_bytes(kind.field(index).type) for index in range(kind.num_fields))
+def _arrow_batches(file: Any, advance: Advance) -> Iterator[_Batch]:
+    for batch in _record_batches(file, advance):
+        for start in range(0, len(batch), _BATCH_ROWS):
+            piece = batch.slice(start, _BATCH_ROWS)
+            yield _Batch(len(piece), piece.schema.names, piece.column)
 
 
 def _converter(kind: Any) -> Callable[[Any], Any]:
@@ -122,20 +148,20 @@ def _converter(kind: Any) -> Callable[[Any], Any]:
 
 
 class _Columns(dict[str, list[Any]]):
-    """A batch's columns as Python lists. Each is converted on first use, so others cost nothing."""
+    """A batch's columns as Python lists. Each is read on first use, so the others cost nothing."""
 
-    def __init__(self, batch: Any, path: Path, rows_before: int) -> None:
-        self.batch, self.names = batch, dict.fromkeys(batch.schema.names)
+    def __init__(self, batch: _Batch, path: Path, rows_before: int) -> None:
+        self._column, self.names = batch.column, dict.fromkeys(batch.names)
         self._path, self._rows_before = str(path), rows_before
 
     def place(self, index: int) -> str:
         return f"{self._path}, row {self._rows_before + index + 1}"
 
     def __missing__(self, name: str) -> list[Any]:
-        column = self.batch.column(name)
-        convert = _converter(column.type)
         values: list[Any] = []
         try:
+            column = self._column(name)
+            convert = _converter(column.type)
             try:
                 column.validate(full=True)  # Converting a damaged Arrow file could crash.
                 values = list(map(convert, column.to_pylist()))

@@ -29,7 +29,8 @@ def command(
         typer.echo("\n".join(corpus.summary()))
     steps, batch = loaded.train.steps, loaded.train.global_batch_size
     if loaded.train.epochs:
-        steps = math.ceil(loaded.train.epochs * corpora[0].epoch_samples / batch)
+        samples = round(loaded.train.epochs * corpora[0].epoch_samples, 6)  # 1.1 * 50 exceeds 55.
+        steps = max(1, math.ceil(samples / batch))
     epochs = ", ".join(f"{count:,.2f}" for count in corpora[0].epochs(steps * batch))
     typer.echo(f"{steps:,} steps of {batch:,} samples are {epochs} epochs")
 

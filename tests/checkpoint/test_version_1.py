@@ -11,9 +11,10 @@ from safetensors.torch import load_file
 from tests.checkpoint.helpers import contents
 from tests.data.support import bpe, corpus_of
 from tests.training.runs import metrics, saved, train
-from yafsdp.checkpoint import export
+from yafsdp.checkpoint import export, peek
 from yafsdp.data import DataError, cache
 from yafsdp.launch.recipe.loading import load_recipe
+from yafsdp.launch.run.corpora import prepare_corpora
 
 SAMPLES = Path(__file__).parent
 DATA_OF = {"run-v1": "corpus.txt", "lora-dpo-v1": "pairs.jsonl"}
@@ -90,6 +91,16 @@ def test_cache_entries_are_reused(ranks, tmp_path, no_tokenizing, objective):
 
 def test_the_preference_pairs_of_a_run_are_not_tokenized_again(ranks, tmp_path, no_tokenizing):
     assert train(ranks, 1, moved_run("lora-dpo-v1", tmp_path))[0] == 0
+
+
+def test_a_run_keeps_its_tokens_after_a_correction(tmp_path, monkeypatch):
+    recipe = moved_run("lora-dpo-v1", tmp_path)
+    stored = peek(Path(recipe.output_dir, "checkpoints")).meta["data"]
+    monkeypatch.setattr(cache._Cache, "_is_revised", lambda *_: True)
+    resumed, fresh = (prepare_corpora(recipe, 320, False, resumes)[1] for resumes in (stored, None))
+    assert "keeps the tokens that an earlier release made" in resumed.summary()[-1]
+    assert resumed.changes(stored) == []
+    assert "an earlier release" not in "".join(fresh.summary())
 
 
 def test_a_token_file_trains_and_knows_its_tokenizer(ranks, tmp_path, no_tokenizing):

@@ -156,6 +156,15 @@ def test_only_a_resumed_run_keeps_the_tokens_of_the_first_release(tmp_path, monk
     assert prepare(spec, 300, resumes=changed.fingerprint).summary() == changed.summary()
 
 
+def test_a_new_run_renders_chats_again_that_the_first_release_cached(tmp_path, monkeypatch):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "q", "completion": "a"}])
+    with monkeypatch.context() as released:
+        released.setattr(cache._Cache, "_is_revised", lambda *_: False)
+        corpus_of(tmp_path, path, "sft", tokenizer=bpe())
+    corpus_of(tmp_path, path, "sft", tokenizer=bpe())
+    assert len(list(tmp_path.glob(".cache/*/entry.json"))) == 2
+
+
 def test_the_fingerprint_of_stored_runs_never_changes(tmp_path):
     data = [{"text": item, "prompt": "q", "completion": item} for item in ITEMS]
     path = write_jsonl(tmp_path / "a.jsonl", data)

@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 
 from tests.data.support import byte_stream, corpus_of, stream, texts
+from tests.training.runs import small_recipe, train
 from yafsdp.data import DataError, DataSpec, Source, files, prepare
 
 
@@ -114,6 +115,14 @@ def test_what_runs_write_is_never_data(tmp_path, monkeypatch, path):
         tokens, notes = read(tmp_path, path, cache_dir="runs/own/data", run_dir="runs/own")
         assert tokens == byte_stream(["data"])
         assert "mlruns, runs/other, runs/own (written by a run)" in notes
+
+
+def test_a_run_inside_its_data_folder_resumes(ranks, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    keys = ["data.path=.", f"checkpoint.dir={tmp_path / 'saves'}"]
+    assert train(ranks, 1, small_recipe(tmp_path, *keys, "train.steps=1"))[0] == 0
+    code, output = train(ranks, 1, small_recipe(tmp_path, *keys, "train.steps=2"))
+    assert code == 0 and "resuming from step 1" in output
 
 
 def test_data_may_lie_in_the_runs_own_folder(tmp_path):

@@ -70,6 +70,13 @@ def test_unused_columns_may_hold_anything(tmp_path, write):
     assert stream(corpus_of(tmp_path, path, held_out=True, seq_len=4096)) == byte_stream(items)
 
 
+def test_a_column_may_be_asked_for_late_and_in_any_order(write):
+    path = write(pa.table({"a": range(3000), "a.b": [f"{i}" for i in range(3000)]}))
+    rows = list(read_rows(path, bool))
+    for index in (2999, 5, 1024, 2048):
+        assert dict(rows[index].values) == {"a": index, "a.b": f"{index}"}
+
+
 @pytest.mark.parametrize(
     ("table", "message"),
     [
