@@ -13,6 +13,7 @@ from yafsdp.data.messages import Message
 
 _SPACE = re.compile(r"\s*")
 _MAX_HEADER_CHARS = 100
+_HEADER_END_CHARS = 6  # Two headers that end in the same characters are taken to be the same.
 
 
 class Answer(NamedTuple):
@@ -48,12 +49,13 @@ class AnswerFinder:
         start = self._start(text, index, index, prompt)
         follows = prompt is None or text.startswith(prompt)
         if prompt is not None:
-            if generated := self._generation(prompt, text[start:], self._messages[index], follows):
+            header = text[max(start - _HEADER_END_CHARS, 0) : start]
+            aligned = follows or prompt.removesuffix(chat.opener).endswith(header)
+            message = self._messages[index]
+            if aligned and (generated := self._generation(prompt, text[start:], message, follows)):
                 text, start, follows = prompt + generated, len(prompt), True
             elif not follows:
-                head = prompt.removesuffix(chat.opener)
-                text = head + text[start:]
-                start = self._after_opener(text, len(head))
+                start = self._after_opener(text, start)
         answer = self._answer(text, start)
         if index + 1 < len(self._messages):
             # Keep the turns after the last answer, unless they make the template rewrite it.
@@ -111,7 +113,8 @@ class AnswerFinder:
         later = messages[next(users, last) : last]
         marked = self._render([*messages[:index], PLACEHOLDER_ANSWER, *later], prompt=bool(later))
         before, found, _ = marked.partition(PLACEHOLDER)
-        before = before.removesuffix(next(filter(before.endswith, self._chat.leads)))
+        if prompt is not None:
+            before = before.removesuffix(next(filter(before.endswith, self._chat.leads)))
         start = len(before) if text.startswith(before) else shared_length(before, text)
         if not found or len(before) - start > _MAX_HEADER_CHARS:
             raise _not_found(index)

@@ -9,7 +9,7 @@ from yafsdp.data.answers import Answer, AnswerFinder
 from yafsdp.data.chat_format import ChatFormat
 from yafsdp.data.errors import DataError
 from yafsdp.data.examples import Conversation
-from yafsdp.data.left_out import holds, left_out
+from yafsdp.data.left_out import has_no_call, holds, left_out
 from yafsdp.data.messages import REASONING_KEYS, Message
 from yafsdp.data.tokenizer import Tokenizer, chat_format_of
 
@@ -81,7 +81,13 @@ class RenderedChat:
                 self.warnings.append(EARLY_STOP)
         by_index = dict(zip(indices, answers, strict=True))
         self.warnings += left_out(chat, self._messages, self._tools, self.text, by_index)
-        return answers
+        # An answer that has lost its calls would teach the model to stop where a call belongs.
+        return [
+            answer
+            for index, answer in by_index.items()
+            if "tool_calls" not in self._messages[index]
+            or not has_no_call(self._messages[index], self.text[answer.start : answer.end])
+        ]
 
 
 def _without_end(answer: str, eos: str, end_of_turn: str | None) -> str:

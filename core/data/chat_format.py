@@ -26,8 +26,8 @@ _UNFINISHED_TAG = re.compile(r"<[^<>\s]*\Z")
 
 
 def shared_length(*texts: str) -> int:
-    """The length of the texts' common start."""
-    return len(os.path.commonprefix(texts))  # noqa: RUF071
+    """The length of the texts' common start, which does not end within a tag such as `<think>`."""
+    return len(_UNFINISHED_TAG.sub("", os.path.commonprefix(texts)))  # noqa: RUF071
 
 
 def leading_token(text: str, tokens: Iterable[str]) -> str | None:
@@ -52,14 +52,18 @@ class ChatFormat:
         self.think_open, self.think_close = f"<{tag}>", f"</{tag}>"
 
         # Each of these is the text from the end of the first question on.
-        last = render([_QUESTION, PLACEHOLDER_ANSWER]).partition(_QUESTION_TEXT)[2]
-        earlier = self._attempt([_QUESTION, PLACEHOLDER_ANSWER, _QUESTION], prompt=True)
-        earlier = earlier.partition(_QUESTION_TEXT)[2] or last
-        prompt = self._attempt([_QUESTION], prompt=True).partition(_QUESTION_TEXT)[2]
+        last, earlier, prompt = (
+            text.split(_QUESTION_TEXT, 1)[-1]
+            for text in (
+                render([_QUESTION, PLACEHOLDER_ANSWER]),
+                self._attempt([_QUESTION, PLACEHOLDER_ANSWER, _QUESTION], prompt=True),
+                self._attempt([_QUESTION], prompt=True),
+            )
+        )
         last_head, _, last_tail = last.partition(PLACEHOLDER)
-        earlier_head, _, earlier_tail = earlier.partition(PLACEHOLDER)
+        earlier_head, _, earlier_tail = (earlier or last).partition(PLACEHOLDER)
 
-        header = _UNFINISHED_TAG.sub("", prompt[: shared_length(prompt, last_head, earlier_head)])
+        header = prompt[: shared_length(prompt, last_head, earlier_head)]
         leads = {last_head[len(header) :], earlier_head[len(header) :]}
         self.opener = prompt[len(header) :]
         if all(lead.strip() and prompt.endswith(lead) for lead in leads):
@@ -67,12 +71,20 @@ class ChatFormat:
             self.opener, leads = "", set()
         self.leads = sorted({*leads, ""}, key=len, reverse=True)
 
+        answer = {**PLACEHOLDER_ANSWER, **dict.fromkeys(REASONING_KEYS, _REASONING_TEXT)}
+        reasoned = self._attempt([_QUESTION, answer]).partition(_REASONING_TEXT)[2]
+        self._after_reasoning = reasoned.rpartition(PLACEHOLDER)[0]
+
         self.end_of_turn = first = self._leading(last_tail)
-        # Cohere's formats close an answer's text with one token, and then the turn with another.
-        turn_ends = (self._leading(prompt), eos)
-        if first and first not in turn_ends:
-            seconds = {self._leading(t.partition(first)[2]) for t in (last_tail, earlier_tail)}
-            self.end_of_turn = next((end for end in turn_ends if end and seconds == {end}), first)
+        # Some formats, such as Cohere's, close an answer's text with one token, and then its turn
+        # with another.
+        if first and first != eos:
+            second, other = (
+                self._leading(t.partition(first)[2]) for t in (last_tail, earlier_tail)
+            )
+            ends_turn = second in (self._leading(prompt), eos) and first != self._leading(prompt)
+            if second and second == other and (ends_turn or first in self._after_reasoning):
+                self.end_of_turn = second
         earlier_end = self._leading(earlier_tail)
         self._earlier_end = None if earlier_end == first else earlier_end
 
@@ -104,9 +116,7 @@ class ChatFormat:
 
         In GLM's formats, these are the tokens that open the next turn.
         """
-        answer = {**PLACEHOLDER_ANSWER, **dict.fromkeys(REASONING_KEYS, _REASONING_TEXT)}
-        inside = self._attempt([_QUESTION, answer]).partition(_REASONING_TEXT)[2]
-        inside = inside.rpartition(PLACEHOLDER)[0]
+        inside = self._after_reasoning
         if probe := self.tools.probe(calls=2):
             text = self._attempt(probe[:2], tools=self.tools.probe_tools)
             inside += text.partition(PROBE_VALUE)[2].rpartition(PROBE_VALUE)[0]

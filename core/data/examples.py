@@ -17,6 +17,8 @@ ODD_WEIGHT = "with a message weight other than 0 or 1, which counts as 1"
 
 _ANSWER_COLUMNS = ("chosen", "rejected", "completion", "output", "messages", "conversations")
 _LABEL_COLUMNS = ("label", "kto_tag")  # KTO's data sets mark a bad answer with one of these.
+# Other trainers give these columns to the chat template or the model.
+_UNSUPPORTED_COLUMNS = ("chat_template_kwargs", "documents", "functions", "image", "images")
 _TRAIN_KEYS = ("train", "training", "loss")  # Other trainers read these in place of `weight`.
 
 
@@ -62,7 +64,7 @@ def conversations(row: Row, columns: Columns) -> list[Conversation]:
     tools = cells.tools()
     texts = [n for n in ("prompt", "completion", "chosen", "rejected") if n in values]
     plain = bool(texts) and not (system or tools or any(map(cells.has_turns, texts)))
-    labels, unused = _other_columns(row, values, columns)
+    doubts, unused = _other_columns(row, values, columns)
     unused += cells.unused
     result: list[Conversation] = []
     for reply in replies:
@@ -74,7 +76,7 @@ def conversations(row: Row, columns: Columns) -> list[Conversation]:
         ]
         if not answers or any(message["content"] is None for message in messages):
             return []
-        warnings = list(labels)
+        warnings = list(doubts)
         if not result:
             blank = [_is_blank(messages[index]) for index in answers]
             if all(blank):
@@ -112,14 +114,17 @@ def _named(keys: tuple[str, ...], names: tuple[str, ...]) -> list[str]:
 def _other_columns(
     row: Row, values: dict[str, Any], columns: Columns
 ) -> tuple[list[str], list[tuple[str, str]]]:
-    """Returns warnings for the row's labels, and the texts that its layout may have no use for."""
+    """Returns warnings about columns that are ignored, and the texts that may have been."""
     cells = row.values or {}
     keys = tuple(cells)
-    labels = [
+    warnings = [
         f"with `{key}: false`, which marks a bad answer; sft trains on it all the same"
         for key in _named(keys, _LABEL_COLUMNS)
         if "chosen" not in values and _is_false(cells[key])
     ]
+    for key in _named(keys, _UNSUPPORTED_COLUMNS):
+        if parsed(cells[key]) and key not in columns.renames.values():
+            warnings.append(f"whose column {key!r} is not used")
     texts = [(key, cells[key]) for key in _named(keys, REASONING_KEYS)]
     # A system column gives way to a system turn. Only Alpaca's layout reads an input or a history.
     for name in ("system",) if "output" in values else ("system", "input", "history"):
@@ -128,7 +133,7 @@ def _other_columns(
             for pair in pairs if isinstance(pairs, list) else [[value]]:
                 if isinstance(pair, list):
                     texts += [(columns.renames.get(name, name), text) for text in pair]
-    return labels, [(name, text) for name, text in texts if isinstance(text, str)]
+    return warnings, [(name, text) for name, text in texts if isinstance(text, str)]
 
 
 class _RowValues:

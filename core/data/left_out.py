@@ -68,6 +68,13 @@ def left_out(
     return [f"whose {kind} the chat template leaves out" for kind in missing]
 
 
+def has_no_call(message: Message, written: str) -> bool:
+    """Whether a message has tool calls, and no piece of them is in what the template has `written`."""
+    functions = map(function_of, message.get("tool_calls", ()))
+    pieces = [piece for function in functions for piece in _leaves(list(function.values()))]
+    return bool(pieces) and not any(holds(written, piece) for piece in pieces)
+
+
 def _missing_from_answer(chat: ChatFormat, message: Message, region: str) -> Iterator[str]:
     if not holds(region, chat.split(message)[1]):
         yield _PIECES["assistant"]

@@ -61,14 +61,13 @@ class ToolFormat:
             if _NAME in attempt([_QUESTION], prompt=True, tools=[_reshaped({}, _FUNCTION, nested)])
         ]
         self.probe_tools = [_reshaped({}, _FUNCTION, self._tool_nestings != [False])]
-        shapes = list(itertools.starmap(_Shape, itertools.product((True, False), (False, True))))
         # DeepSeek's templates write the calls only of a message that has no content.
         self._blank: str | None = ""
-        self._shapes = list(filter(self._takes, shapes))
-        if not self._shapes:
+        if not (shapes := self._find_shapes()):
             self._blank = None
-            self._shapes = list(filter(self._takes, shapes))
-        self._needs_ids = bool(self._shapes) and not self._takes(self._shapes[0], ids=False)
+            shapes = self._find_shapes()
+        self._shapes = shapes
+        self._needs_ids = bool(shapes) and not self._written(shapes[0], ids=False)
 
     def probe(self, calls: int) -> list[Message] | None:
         """A question, a turn of tool calls and a result, or None if the template has no calls."""
@@ -85,11 +84,21 @@ class ToolFormat:
             {"role": "tool", "content": "r", "name": _NAME, "tool_call_id": call_id},
         ]
 
-    def _takes(self, shape: _Shape, ids: bool = True) -> bool:
+    def _written(self, shape: _Shape, ids: bool = True) -> str:
+        """The sample call's text without white space, or no text if its arguments are garbled."""
         text = self._attempt(self._probe(shape, ids=ids)[:2], tools=self.probe_tools)
         if shape.text:
-            return json.dumps(_ARGUMENTS) in text
-        return PROBE_VALUE in text and repr(_ARGUMENTS) not in text
+            intact = json.dumps(_ARGUMENTS) in text
+        else:
+            intact = PROBE_VALUE in text and repr(_ARGUMENTS) not in text
+        return "".join(text.split()) if intact else ""
+
+    def _find_shapes(self) -> list[_Shape]:
+        """A template that takes objects takes text only if it writes both in the same way."""
+        shapes = itertools.starmap(_Shape, itertools.product((True, False), (False, True)))
+        written = {shape: text for shape in shapes if (text := self._written(shape))}
+        objects = {text for shape, text in written.items() if not shape.text}
+        return [shape for shape, text in written.items() if text in objects or not objects]
 
     def adapt_tools(self, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
         adapted = []

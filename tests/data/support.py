@@ -4,6 +4,9 @@ import functools
 import json
 
 from yafsdp.data import IGNORE, DataSpec, parse_sources, prepare
+from yafsdp.data.columns import Columns
+from yafsdp.data.encode import write_examples
+from yafsdp.data.layouts import LAYOUTS
 from yafsdp.data.preview import runs
 from yafsdp.data.tokenizer import Tokenizer
 
@@ -95,3 +98,14 @@ def hf_tokenizer(template=None):
 def bpe(template=None):
     hf = hf_tokenizer(template)
     return Tokenizer("bpe", hf.backend_tokenizer, hf.eos_token, template, hf)
+
+
+def encoded(tmp_path, rows, tokenizer, objective="sft"):
+    """Returns each document as stretches of (text, is a target), and the rows' `Contents`."""
+    path = write_jsonl(tmp_path / "rows.jsonl", rows) if isinstance(rows, list) else rows
+    inputs, prefix = [(path, Columns(LAYOUTS[objective], {}))], tmp_path / "tokens"
+    contents = write_examples(inputs, tokenizer, 4096, prefix, lambda count: None)
+    if not contents.rows:
+        return [], contents
+    corpus = corpus_of(tmp_path, path, objective, tokenizer=tokenizer, seq_len=4096)
+    return [runs(document, tokenizer) for document in documents(corpus)], contents
