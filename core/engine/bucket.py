@@ -50,7 +50,8 @@ class ReduceBucket:
         return self._sinks[index]
 
     def receive(self, index: int, grad: torch.Tensor | None) -> None:
-        if grad is None:
+        # As in torch, a parameter that has been frozen since its forward gets nothing.
+        if grad is None or not self.flat.parameters[index].requires_grad:
             return
         if grad is not self._sinks.get(index):
             grad = grad.detach().to_dense()

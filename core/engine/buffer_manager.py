@@ -51,6 +51,7 @@ class BufferManager:
         for flat in self.flats:
             flat.forget_kept()
             flat.adopt_replaced()
+            flat.check_dtypes()
             if flat.master.is_meta:
                 raise RuntimeError(
                     f"{flat.name} is still on the meta device; call model.to_empty(device=...) "
@@ -86,6 +87,14 @@ class BufferManager:
     def drop(self, but: Collection[int] = ()) -> None:
         self.schedule.drop([flat for flat in self.schedule.gathered if flat not in but])
         self.gatherer.forget_secondary_shards()
+
+    def drop_stale(self, unit: int) -> None:
+        """Drops what was gathered before a write to its shard in the middle of a pass."""
+        for flat in self.flats_of[unit]:
+            buffer = self.gatherer.unsharded[flat]
+            if buffer.writes != buffer.flat.tracker.writes:
+                self.schedule.drop([flat])
+                buffer.secondary_filled = False
 
     def _flats_where(self, chosen: Callable[[Unit], bool]) -> set[int]:
         pairs = zip(self.units, self.flats_of, strict=True)

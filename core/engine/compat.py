@@ -2,8 +2,9 @@
 
 import datetime
 import hashlib
+import inspect
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -19,6 +20,7 @@ __all__ = ["tree_leaves", "tree_map_only"]
 
 OpOverload = torch._ops.OpOverload
 no_torch_function = torch._C._disabled_torch_function_impl
+as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 without_dynamo = torch._disable_dynamo
 add_to_each = torch._foreach_add_
 
@@ -94,6 +96,14 @@ def same_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
     return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
 
+def checksum(buffer: torch.Tensor) -> int:
+    """The sum of a buffer's 64-bit words. It waits for the device, and no dispatch mode sees it."""
+    if type(buffer) is not torch.Tensor or buffer.is_meta:
+        return 0
+    with _disable_current_modes():
+        return int(buffer.view(-1).view(torch.int64).sum())
+
+
 def pose_as_parameter(tensor: torch.Tensor) -> None:
     tensor._is_param = True
 
@@ -104,6 +114,10 @@ def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
 
 def post_accumulate_hooks(parameter: torch.Tensor) -> list[Callable[[torch.Tensor], None]]:
     return list((parameter._post_accumulate_grad_hooks or {}).values())
+
+
+def has_gradient_hooks(parameter: torch.Tensor) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 
 
 def mark_as_sharded(module: torch.nn.Module) -> None:
@@ -125,6 +139,19 @@ def next_node_number() -> int:
     return torch.autograd._get_sequence_nr()
 
 
+class RunningNode(NamedTuple):
+    number: int
+    is_custom: bool  # It is a Python `Function`'s, as a reentrant checkpoint's is.
+
+
+def running_node() -> RunningNode | None:
+    """The node that autograd is running, or whose hooks it is running."""
+    if (node := torch._C._current_autograd_node()) is None:
+        return None
+    is_custom = isinstance(node, torch.autograd.function.BackwardCFunction)
+    return RunningNode(node._sequence_nr(), is_custom)
+
+
 def nodes_since(number: int, tensor: torch.Tensor) -> list[torch.autograd.graph.Node]:
     """The nodes that produced `tensor`, if made after `next_node_number()` gave `number`.
 
@@ -139,6 +166,38 @@ def nodes_since(number: int, tensor: torch.Tensor) -> list[torch.autograd.graph.
 def saves_through_hooks() -> bool:
     """Whether saved-tensor hooks are active, under which autograd checks no versions."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+class SavedTensorHooks(NamedTuple):
+    pack: Callable[[torch.Tensor], Any]
+    unpack: Callable[[Any], torch.Tensor]
+    checkpoint: object | None  # torch's non-reentrant checkpoint, if the hooks are those of one
+    recomputes: bool
+
+
+def saved_tensor_hooks() -> list[SavedTensorHooks]:
+    """The active hooks, outermost first, without those around a checkpoint's recomputation."""
+    autograd, found = torch._C._autograd, []
+    # Only the top of the stack can be read.
+    while (hooks := autograd._top_saved_tensors_default_hooks(True)) is not None:
+        found.append(SavedTensorHooks(*hooks, *_checkpoint_of(hooks[0])))
+        autograd._pop_saved_tensors_default_hooks()
+        if found[-1].recomputes:
+            break
+    found.reverse()
+    for each in found:
+        autograd._push_saved_tensors_default_hooks(each.pack, each.unpack)
+    return found
+
+
+def _checkpoint_of(pack: Any) -> tuple[object | None, bool]:
+    if getattr(pack, "__module__", None) != "torch.utils.checkpoint":
+        return None, False
+    pack = inspect.unwrap(pack)
+    cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
+    if "target_frame_ref" in cells:
+        return cells["target_frame_ref"].cell_contents(), True
+    return (cells["frame"].cell_contents if "frame" in cells else None), False
 
 
 def profiling() -> bool:

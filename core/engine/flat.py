@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from typing import NoReturn
 
 import torch
 from torch import nn
@@ -10,6 +11,7 @@ from yafsdp import kernels
 from yafsdp.engine import compat
 from yafsdp.engine.flat_views import FlatViews
 from yafsdp.engine.gradients import GradientShard
+from yafsdp.engine.kept_weight import KeptWeight
 from yafsdp.engine.layout import plan_layout
 from yafsdp.engine.settings import UnitSettings
 from yafsdp.engine.tensor import RowSplit, ShardedTensor, whole_of
@@ -50,8 +52,11 @@ class FlatParamGroup(FlatViews):
         # What the modules hold in place of the sharded parameters: during a call, and after one.
         self._in_use: list[Sequence[torch.Tensor]] = []
         self._unsharded: Sequence[torch.Tensor] | None = None
-        self._kept: list[tuple[torch.Tensor, bool]] = []
+        # What the modules show after a forward. Each plain one has its version and its flag.
+        self._keeps = False
+        self._kept: list[tuple[torch.Tensor, int, bool]] = []
         self._store(originals, settings.device, writes=0)
+        self.check_dtypes()
 
     @property
     def trainable(self) -> bool:
@@ -65,6 +70,18 @@ class FlatParamGroup(FlatViews):
     @property
     def reduce_dtype(self) -> torch.dtype:
         return self.settings.precision.reduce_dtype or self.compute_dtype
+
+    def check_dtypes(self) -> None:
+        """Refuses a cast that would lose more than precision."""
+        stored, precision = self.master.dtype, self.settings.precision
+        for field, dtype in (("param", self.compute_dtype), ("reduce", self.reduce_dtype)):
+            kinds = [(each.is_floating_point, each.is_complex) for each in (stored, dtype)]
+            if kinds[0] != kinds[1] and (field == "param" or self.trainable):
+                raise ValueError(
+                    f"mp_policy.{field}_dtype is {getattr(precision, f'{field}_dtype')}, which "
+                    f"cannot hold the {stored} values of {self.name or 'this unit'}; leave it "
+                    "None, or give these parameters a unit with a policy of its own"
+                )
 
     # The copy in the compute dtype.
 
@@ -102,20 +119,38 @@ class FlatParamGroup(FlatViews):
     def keep_unsharded(self, weights: Sequence[torch.Tensor]) -> None:
         """Lets `module.weight` stay whole after forward, while `parameters()` is sharded."""
         if not self._in_use:
-            self._kept = [(weight, weight.requires_grad) for weight in weights]
+            self._keeps, self.tracker.after_write = True, self.forget_kept
+            plain = [] if isinstance(weights[0], KeptWeight) else weights
+            self._kept = [(each, compat.version(each), each.requires_grad) for each in plain]
             for sites, weight in zip(self.sites, weights, strict=True):
                 for module, name in sites:
                     vars(module)[name] = weight
 
     def forget_kept(self) -> None:
-        if self._kept:
-            for parameter, (weight, was) in zip(self.parameters, self._kept, strict=True):
-                if weight.requires_grad != was:  # The user changed it on the module's attribute.
-                    parameter.requires_grad_(not was)
-            self._kept = []
-            for sites in self.sites:
-                for module, name in sites:
-                    vars(module).pop(name, None)
+        if not self._keeps:
+            return
+        kept, self._kept, self._keeps = self._kept, [], False
+        for sites in self.sites:
+            for module, name in sites:
+                vars(module).pop(name, None)
+        for index, (weight, version, was_trainable) in enumerate(kept):
+            if weight.requires_grad != was_trainable:  # The user changed it on the module.
+                self.parameters[index].requires_grad_(not was_trainable)
+            if compat.version(weight) != version:
+                self.refuse_write(index)
+
+    def refuse_write(self, index: int | None) -> NoReturn:
+        """See Note [Writes to whole weights]."""
+        self.tracker.wrote()  # The slot is spoilt, and this has it gathered again.
+        what = "a weight"
+        if index is not None:
+            module, name = self.sites[index][0]
+            what = f"{type(module).__name__}.{name}"
+        raise RuntimeError(
+            f"{what} in {self.name} was written to while it was whole, in its unit's forward "
+            "or after it, and that cannot reach its shards. Write to it outside the forward, "
+            "through model.parameters() or after model.reshard()"
+        )
 
     def register(self) -> None:
         tensors = self._in_use[-1] if self._in_use else self._unsharded or self.parameters

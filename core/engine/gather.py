@@ -39,6 +39,8 @@ class UnshardedBuffer:
         self.weights = [view.data for view in flat.views(self.rows)]
         self.transfer: Transfer | None = None
         self.messages: torch.Tensor | None = None
+        # The count of writes to the shard when it was last read.
+        self.writes = -1
         # hpZ's larger shard, from which a few nearby ranks gather again among themselves.
         self.secondary: tuple[Collectives, torch.Tensor] | None = None
         self.secondary_filled = False
@@ -47,8 +49,11 @@ class UnshardedBuffer:
             self.secondary = comm, meter.allocate(self.rows.nbytes // comm.size).view(dtype)
         self.shift_versions(_ABSENT)
 
+    def versions(self) -> list[int]:
+        return list(map(compat.version, self.weights))
+
     def shift_versions(self, by: int) -> None:
-        compat.set_versions(self.weights, [compat.version(weight) + by for weight in self.weights])
+        compat.set_versions(self.weights, [version + by for version in self.versions()])
 
 
 class AllGatherer:
@@ -80,7 +85,7 @@ class AllGatherer:
             comm, shard = buffer.secondary
             outs, shards = [buffer.rows.view(comm.size, -1)], [shard]
         else:
-            shards = self._own_shards(buffer)
+            shards, buffer.writes = self._own_shards(buffer), buffer.flat.tracker.writes
             if self._quantize and buffer.rows.is_floating_point():
                 shape = comm.size, quantized_bytes(buffer.flat.layout.shard_numel)
                 buffer.messages = self._pool.acquire(buffer.flat, shape, torch.uint8)
@@ -112,8 +117,10 @@ class AllGatherer:
 
     def evict(self, flat: int) -> None:
         self.wait(flat)
-        self.unsharded[flat].shift_versions(_ABSENT)
-        self.unsharded[flat].flat.forget_kept()
+        try:
+            self.unsharded[flat].flat.forget_kept()
+        finally:
+            self.unsharded[flat].shift_versions(_ABSENT)
 
     def forget_secondary_shards(self) -> None:
         for buffer in self.unsharded:

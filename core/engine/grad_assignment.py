@@ -22,7 +22,7 @@ class GradAssignment:
         self._buckets, self._flags, self._meter = buckets, flags, meter
         flats = [bucket.flat for bucket in buckets]
         self._used = [flag for flat in flats for flag in flat.gradients.used]
-        self._wanted = [p.requires_grad for flat in flats for p in flat.parameters]
+        self._wanted = [flag for flat in flats for flag in flat.gradients.wanted]
         self._zeros = [flat.settings.zero_unused for flat in flats for _ in flat.parameters]
         flags.fill_(1)
         if not all(self._used):

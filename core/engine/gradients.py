@@ -30,6 +30,8 @@ class GradientShard:
         self._open: WriteTracker | None = None
         # Which parameters had a gradient on this rank since the last `assign`.
         self.used = [False] * len(self._parameters)
+        # Which were trainable in any backward since then. All ranks agree on this.
+        self.wanted = [False] * len(self._parameters)
         # The replicas of a 2-D mesh hold different terms, which they have not added up.
         self.replicas_differ = False
         self.all_reduce: Transfer | None = None
@@ -56,6 +58,10 @@ class GradientShard:
     def wait_deferred(self) -> None:
         if (wait_reduce := self._master.before_grad) is not None:
             wait_reduce()
+
+    def note_trainable(self) -> None:
+        pairs = zip(self.wanted, self._parameters, strict=True)
+        self.wanted = [wanted or parameter.requires_grad for wanted, parameter in pairs]
 
     def _in_buffer(self) -> list[bool]:
         tracker = self._last_tracker()
@@ -102,7 +108,7 @@ class GradientShard:
     def close(self) -> None:
         self._open = None
         self.replicas_differ = False
-        self.used = [False] * len(self.used)
+        self.used, self.wanted = [False] * len(self.used), [False] * len(self.used)
 
     def track_sq_norm(self) -> None:
         if not self.sq_norms:

@@ -46,6 +46,8 @@ def dispatch(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
         whole = op(first.piece().new_empty(first.shape), *args[1:], **kwargs)
         first.write_piece(first.split_rule.cut(whole))
         return first
+    if op is aten.new_empty.default and first.shape == tuple(args[1]):
+        return first.like(op(first.piece(), first.piece().shape, **kwargs))
     if op is aten._foreach_norm.Scalar:
         return _norms(*args, **kwargs)
     if op is aten.linalg_vector_norm.default and len(args) <= 2 and _is_split(first):

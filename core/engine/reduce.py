@@ -67,6 +67,7 @@ class GradientReducer:
     def reduce(self, flats: Sequence[int]) -> None:
         """Sends the gradients that a unit's flats have received."""
         for bucket in (self.buckets[flat] for flat in flats):
+            bucket.flat.gradients.note_trainable()
             if bucket.holds_unsynced or not bucket.flat.settings.sync_gradients:
                 if not bucket.holds_unsynced:
                     # This prevents zeroing the sum while its last contents are being sent.

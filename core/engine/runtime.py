@@ -4,7 +4,7 @@ import enum
 import functools
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
@@ -13,9 +13,12 @@ from yafsdp.engine import compat
 from yafsdp.engine.buffer_manager import BufferManager
 from yafsdp.engine.gather_schedule import Phase
 from yafsdp.engine.nested import cast_floats, map_tensors
+from yafsdp.engine.playback import TapePlayer
+from yafsdp.engine.recomputation import CheckpointRegions
 from yafsdp.engine.tape import ForwardTape, UnitCall
 from yafsdp.engine.unit import Unit
 from yafsdp.engine.weight_aliases import WeightAliases, Weights
+from yafsdp.engine.write_guard import WriteGuard
 
 
 class Stage(enum.Enum):
@@ -31,8 +34,6 @@ class BackwardState:
 
     # The callback that will end it. Autograd drops the callback if the backward raises.
     end: "weakref.ref[Any] | None" = None
-    playing: list[ForwardTape] = field(default_factory=list)
-    played: list[ForwardTape] = field(default_factory=list)
     builds_graph: bool = False  # This is so under `create_graph=True`.
 
 
@@ -54,6 +55,8 @@ class Engine:
         self._stack: list[tuple[UnitCall, Phase, Weights]] = []
         self._stage, self._backward = Stage.NOT_STARTED, BackwardState()
         self._aliases = WeightAliases(self.buffers, on_backward=self._join_backward)
+        self._player = TapePlayer(self.buffers, self._push, self._pop, self._running)
+        self._regions, self._guard = CheckpointRegions(), WriteGuard(self.buffers)
 
     # Forward.
 
@@ -66,24 +69,27 @@ class Engine:
                 inputs = map_tensors(lambda tensor: tensor.to(device), inputs)
         if unit.settings.precision.cast_forward_inputs:
             inputs = cast_floats(inputs, unit.settings.precision.param_dtype)
+        hooks = compat.saved_tensor_hooks()
+        tape = self._tape_for_call(hooks)
         if displaced := self._displaced_by(number):
             inputs = self._clone_slot_views(inputs, displaced)
 
-        nested = self._stack and self._stack[-1][1] is not Phase.BACKWARD
-        tape = self._stack[-1][0].tape if nested else ForwardTape(buffers.schedule.slots)
         call = UnitCall(number, tape, compat.next_node_number())
         unit.requested = False
-        if not torch.is_grad_enabled():
-            self._push(call, Phase.INFERENCE)
-            return call, inputs
-
-        trainable = [flat for flat in buffers.flats_of[number] if self._flats[flat].trainable]
-        call.reduces = [flat for flat in trainable if flat not in tape.reduced]
-        tape.reduced.update(trainable)
-        call.has_backward = bool(trainable) or _any_requires_grad(inputs)
-        call.begin = len(tape.events)
-        tape.events.append(call)
-        self._push(call, Phase.FORWARD)
+        if torch.is_grad_enabled():
+            trainable = [flat for flat in buffers.flats_of[number] if self._flats[flat].trainable]
+            call.reduces = [flat for flat in trainable if flat not in tape.reduced]
+            tape.reduced.update(trainable)
+            call.has_backward = bool(trainable) or _any_requires_grad(inputs)
+            call.begin = len(tape.events)
+            tape.events.append(call)
+        self._push(call, call.forward_phase)
+        try:
+            self._guard.before_forward(call)
+            self._regions.enter(call, hooks)
+        except BaseException:
+            self.end(call, None)
+            raise
         return call, inputs
 
     @compat.without_dynamo
@@ -93,10 +99,14 @@ class Engine:
         try:
             outputs = self._clone_slot_views(outputs, self.buffers.flats_of[call.unit])
             outputs = cast_floats(outputs, unit.settings.precision.output_dtype)
+            for region in call.regions:
+                region.events.append(call)
             if phase is Phase.FORWARD:
-                call.end = len(call.tape.events)
+                call.end, call.end_node = len(call.tape.events), compat.next_node_number()
                 call.tape.events.append(call)
                 map_tensors(functools.partial(self._hook, call), outputs)
+            if outputs is not None:
+                self._guard.after_forward(call, weights)
         finally:
             self._pop()
         if outputs is not None and self._stage is not Stage.IN_BACKWARD:
@@ -105,7 +115,7 @@ class Engine:
             if unit.stays:
                 for flat, tensors in zip(self.buffers.flats_of[call.unit], weights, strict=True):
                     self._flats[flat].keep_unsharded(
-                        tensors if phase is Phase.FORWARD else self._aliases.leaves(flat)
+                        tensors if call.has_backward else self._aliases.leaves(flat)
                     )
         offloaded = (flat.master.device != unit.settings.device for flat in self._flats)
         if not self._stack and phase is Phase.INFERENCE and any(offloaded):
@@ -127,12 +137,24 @@ class Engine:
         self._stage = Stage.READY
         return True
 
+    def _tape_for_call(self, hooks: Sequence[compat.SavedTensorHooks]) -> ForwardTape:
+        if self._stack:
+            outer, phase, _ = self._stack[-1]
+            if phase is not Phase.BACKWARD and outer.tape.recorded_in == compat.backward_task():
+                return outer.tape
+        if self._stage is Stage.IN_BACKWARD:
+            return self._player.tape_for_recomputation(hooks, self._regions.being_recomputed(hooks))
+        return ForwardTape(self.buffers.schedule.slots)
+
     def _push(self, call: UnitCall, phase: Phase) -> None:
         buffers, unit = self.buffers, self._units[call.unit]
+        if phase is Phase.BACKWARD:
+            self._guard.before_backward(call)
         chosen = unit.backward_prefetch if phase is Phase.BACKWARD else unit.forward_prefetch
         ahead = [self._numbers[other] for other in chosen if other in self._numbers]
         buffers.set_context(f"runs the {phase.value} of {unit.name}")
         with torch.no_grad():
+            buffers.drop_stale(call.unit)
             buffers.schedule.visit((call.unit, phase), self._running(), ahead)
         unsharded = buffers.gatherer.unsharded
         weights: Weights = [unsharded[flat].weights for flat in buffers.flats_of[call.unit]]
@@ -184,53 +206,9 @@ class Engine:
 
     @compat.without_dynamo
     def _play_back_to(self, tape: ForwardTape, event: int) -> None:
-        """Plays `tape` back to `event`, inclusive."""
         self._join_backward()
-        playing = self._backward.playing
         self._backward.builds_graph |= torch.is_grad_enabled()
-        if (task := compat.backward_task()) == tape.recorded_in:
-            return
-        if tape.task is None:
-            if tape.plan is not self.buffers.schedule.slots:
-                raise RuntimeError(
-                    "the model's buffers were rearranged between this forward and its backward; "
-                    "change dtypes, resharding and engine options between steps"
-                )
-            if playing and playing[-1].task == task:
-                self._play_to_start(playing[-1])
-            tape.task, tape.cursor = task, len(tape.events)
-            playing.append(tape)
-            self.buffers.awaiting_backward.discard(tape.number)
-            compat.after_backward(functools.partial(self._play_to_start, tape))
-        if tape.task != task:
-            return  # This is a reentrant recomputation's own backward, within the call.
-        self._rewind(tape, event)
-
-    def _rewind(self, tape: ForwardTape, event: int) -> None:
-        while tape.cursor > event:
-            tape.cursor -= 1
-            call = tape.events[tape.cursor]
-            if tape.cursor == call.end and call.has_backward:
-                self._push(call, Phase.BACKWARD)
-                call.in_backward = True
-            elif call.in_backward:
-                self._pop()
-                running = self._running()
-                self.buffers.set_context(f"ends the backward of {self._units[call.unit].name}")
-                with torch.no_grad():
-                    self.buffers.reducer.reduce([f for f in call.reduces if f not in running])
-            # A tensor that the next call did not return may need its weights before any hook fires.
-            if tape.cursor and (coming := tape.events[tape.cursor - 1]).end == tape.cursor - 1:
-                with torch.no_grad():
-                    for flat in self.buffers.flats_of[coming.unit]:
-                        self.buffers.gatherer.wait(flat)
-
-    @compat.without_dynamo
-    def _play_to_start(self, tape: ForwardTape) -> None:
-        if tape in self._backward.playing:
-            self._rewind(tape, 0)
-            self._backward.playing.remove(tape)
-            self._backward.played.append(tape)
+        self._player.play_back_to(tape, event)
 
     def _join_backward(self) -> None:
         """Enters the backward stage, on the first sign that autograd is running."""
@@ -249,8 +227,7 @@ class Engine:
 
     @compat.without_dynamo
     def _end_backward(self) -> None:
-        while self._backward.playing:
-            self._play_to_start(self._backward.playing[-1])
+        self._player.finish()
         self.buffers.set_context("ends a backward")
         with torch.no_grad():
             self.buffers.reducer.end_backward()
@@ -263,8 +240,7 @@ class Engine:
         self._leave_backward(Stage.READY)
 
     def _leave_backward(self, stage: Stage) -> None:
-        for tape in (*self._backward.playing, *self._backward.played):
-            tape.task = None  # With `retain_graph`, a later backward plays it again.
+        self._player.reset()
         self._stage, self._backward = stage, BackwardState()
 
     def _abandon_backward(self) -> None:

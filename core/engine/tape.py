@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from yafsdp.engine import compat
+from yafsdp.engine.gather_schedule import Phase
 
 
 @dataclass(eq=False)
@@ -32,6 +33,31 @@ class ForwardTape:
     task: int | None = None
     cursor: int = 0
 
+    def first_event_after(self, node: int) -> int:
+        """How far to play before the autograd node with this number runs."""
+        event = self.cursor
+        while event:
+            call = self.events[event - 1]
+            if (call.end_node if event - 1 == call.end else call.first_node) <= node:
+                break
+            event -= 1
+        return event
+
+
+@dataclass(eq=False)
+class CheckpointRegion:
+    """The calls within one non-reentrant checkpoint. See Note [Recomputation follows the tape]."""
+
+    events: list["UnitCall"] = field(default_factory=list)  # each call twice, as on a tape
+    # Has torch recompute it. The result is false if this rank's graph has no use for it.
+    recompute: Callable[[], bool] = lambda: False
+    recomputed_in: int | None = None  # the autograd task that last did so
+
+    @property
+    def last_call(self) -> "UnitCall | None":
+        """The first whose backward runs."""
+        return next((call for call in reversed(self.events) if call.has_backward), None)
+
 
 @dataclass(eq=False)
 class UnitCall:
@@ -39,15 +65,27 @@ class UnitCall:
 
     unit: int
     tape: ForwardTape
+    # The numbers that autograd was about to give to a node as the call began, and as it ended.
     first_node: int
+    end_node: int = -1
+    # Its events on the tape. A call without gradients has none.
     begin: int = -1
     end: int = -1
+    regions: list[CheckpointRegion] = field(default_factory=list)  # outermost first
+    # The state of each flat as the call began, for the `WriteGuard`.
+    writes: Sequence[int] = ()
+    versions: Sequence[list[int]] = ()
+    checksums: Sequence[int] = ()
     # The flats for which this is the pass's first call, and so the last in backward.
     reduces: Sequence[int] = ()
     # Autograd will not notice if it reads this call's weights while they are away.
     unguarded: bool = field(default_factory=compat.saves_through_hooks)
     has_backward: bool = False
     in_backward: bool = False
+
+    @property
+    def forward_phase(self) -> Phase:
+        return Phase.INFERENCE if self.begin < 0 else Phase.FORWARD
 
 
 class _PostBackward(torch.autograd.Function):

@@ -1,6 +1,7 @@
 """The tensor that stands for a sharded parameter, its gradient or its optimizer state."""
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
@@ -39,6 +40,9 @@ class RowSplit:
             return whole
         return torch.atleast_1d(whole)[self.rows.start : self.rows.stop]
 
+    def __deepcopy__(self, memo: Any) -> "RowSplit":
+        return self  # It never changes, and its mesh holds process groups.
+
 
 class AccessObserver(Protocol):
     before_access: Callable[[], None] | None
@@ -55,6 +59,15 @@ class _Memory:
 
     piece: torch.Tensor
     observer: AccessObserver | None
+
+    def read(self) -> torch.Tensor:
+        if (observer := self.observer) is not None and observer.before_access is not None:
+            observer.before_access()
+        return self.piece
+
+    def __reduce__(self) -> Any:
+        # `async_save` copies a tensor attribute by attribute. The copy belongs to no flat.
+        return _Memory, (self.read(), None)
 
 
 class ShardedTensor(compat.DistributedTensor):
@@ -117,6 +130,15 @@ class ShardedTensor(compat.DistributedTensor):
         if (observer := self._memory.observer) is not None and observer.before_grad is not None:
             observer.before_grad()
 
+    def register_hook(self, hook: Callable[[torch.Tensor], Any]) -> Any:
+        if self.observer is not None:
+            warnings.warn(
+                "a hook on a sharded parameter does not see the gradients of its unit's backward; "
+                "use register_post_accumulate_grad_hook",
+                stacklevel=2,
+            )
+        return super().register_hook(hook)
+
     def alias(self) -> "ShardedTensor":
         alias = self.like(self.piece())
         alias._memory = self._memory
@@ -138,9 +160,7 @@ class ShardedTensor(compat.DistributedTensor):
 
     def piece(self) -> torch.Tensor:
         """This rank's rows, for reading only."""
-        if (observer := self._memory.observer) is not None and observer.before_access is not None:
-            observer.before_access()
-        return self._memory.piece
+        return self._memory.read()
 
     def write_piece(self, rows: torch.Tensor) -> None:
         self.piece().copy_(rows.detach())
@@ -170,6 +190,13 @@ class ShardedTensor(compat.DistributedTensor):
         if self.observer is not None:
             self.observer.note_alias()
         return self.piece().detach()
+
+    @_local_tensor.setter
+    def _local_tensor(self, local: torch.Tensor) -> None:
+        """`async_save` sets this on the copy that it stages."""
+        if self.observer is not None:
+            raise AttributeError("a sharded parameter's or gradient's rows cannot be replaced")
+        self._memory = _Memory(local, None)
 
     @property
     def device_mesh(self) -> DeviceMesh:

@@ -1,5 +1,6 @@
 """A unit: the modules of one `fully_shard` call, and the flats that they compute with."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Protocol
@@ -10,6 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from yafsdp.engine import compat
 from yafsdp.engine.flat import FlatParamGroup, Site, flat_of
+from yafsdp.engine.kept_weight import KeptView
 from yafsdp.engine.settings import EngineOptions, UnitSettings, stays_gathered
 from yafsdp.engine.tensor import ShardedTensor
 
@@ -26,6 +28,18 @@ class Resettable(Protocol):
 
 def unit_of(module: nn.Module) -> "Unit | None":
     return vars(module).get(_UNIT)
+
+
+def stale_among(parameters: Sequence[torch.Tensor]) -> torch.Tensor | None:
+    """The first that looks like a sharded model's parameter, but gets no gradient from it."""
+    flats = list(map(flat_of, parameters))
+    held = {id(each) for flat in set(flats) if flat is not None for each in flat.parameters}
+    for parameter, flat in zip(parameters, flats, strict=True):
+        if id(parameter) not in held and (
+            flat is not None or _TAKEN in vars(parameter) or isinstance(parameter, KeptView)
+        ):
+            return parameter
+    return None
 
 
 class Unit:
@@ -130,6 +144,12 @@ def _take_parameters(
             raise NotImplementedError(
                 f"{type(module).__name__}.{name} is a {type(parameter).__name__}; fully_shard "
                 "takes only ordinary parameters, without tensor parallelism or lazy shapes"
+            )
+        if compat.has_gradient_hooks(parameter):
+            warnings.warn(
+                f"fully_shard replaces {type(module).__name__}.{name}, so its gradient hooks will "
+                "not run; call register_post_accumulate_grad_hook on the sharded parameter",
+                stacklevel=4,
             )
         fresh.append(parameter)
     for group in group_parameters(fresh):

@@ -7,6 +7,7 @@ import torch
 
 from yafsdp.engine.buffer_manager import BufferManager
 from yafsdp.engine.gather_schedule import Phase
+from yafsdp.engine.kept_weight import KeptWeight
 from yafsdp.engine.tape import UnitCall, differentiable
 
 # For each flat of a unit, the whole values of its parameters.
@@ -60,12 +61,13 @@ class WeightAliases:
             self._on_backward()
             buffers.reducer.buckets[flat].receive(index, grad)
 
+        owner = buffers.flats[flat]
+        pairs = zip(buffers.gatherer.unsharded[flat].weights, owner.parameters, strict=True)
         with torch.inference_mode(False):
-            leaves = [weight.detach() for weight in buffers.gatherer.unsharded[flat].weights]
-            for index, parameter in enumerate(buffers.flats[flat].parameters):
-                if parameter.requires_grad:
-                    leaves[index].requires_grad_().register_hook(functools.partial(deliver, index))
-        return leaves
+            return [
+                KeptWeight.of(weight, parameter, (owner, index), functools.partial(deliver, index))
+                for index, (weight, parameter) in enumerate(pairs)
+            ]
 
     def _require_gathered(self, unit: int, grads: Sequence[torch.Tensor | None]) -> None:
         """Does the job of Note [Absent weights] under saved-tensor hooks."""

@@ -27,6 +27,7 @@ class WriteTracker:
         # These are called before the buffer, or a `.grad` of its tensors, is touched.
         self.before_access: Callable[[], None] | None = None
         self.before_grad: Callable[[], None] | None = None
+        self.after_write: Callable[[], None] | None = None
         self._writes = writes
         self._own_aliases = compat.aliases(buffer)
         self._aliased_reads = 0
@@ -34,6 +35,12 @@ class WriteTracker:
 
     def wrote(self) -> None:
         self._writes += 1
+        if self.after_write is not None:
+            self.after_write()
+
+    @property
+    def writes(self) -> int:
+        return self._writes + compat.version(self.buffer)
 
     def note_alias(self) -> None:
         self.aliased = True
@@ -43,4 +50,4 @@ class WriteTracker:
         if self.aliased:
             self._aliased_reads += 1
             self.aliased = compat.aliases(self.buffer) > self._own_aliases
-        return WriteStamp(self._writes + compat.version(self.buffer), self._aliased_reads)
+        return WriteStamp(self.writes, self._aliased_reads)

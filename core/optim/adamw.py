@@ -11,6 +11,7 @@ from yafsdp import kernels
 from yafsdp.engine import compat
 from yafsdp.engine.flat import FlatParamGroup, flat_of
 from yafsdp.engine.tensor import ShardedTensor, whole_of
+from yafsdp.engine.unit import stale_among
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -47,16 +48,28 @@ class AdamW(torch.optim.Optimizer):
         super().__init__(params, dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay))  # noqa: C408
         self.max_grad_norm = max_grad_norm
         self.grad_norm = torch.zeros(())
-        for parameter in self._parameters():
+        for parameter in self._checked_parameters():
             if parameter.requires_grad and not parameter.is_meta:
                 self._state_of(parameter)
 
     def _parameters(self) -> list[torch.Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
 
+    def _checked_parameters(self) -> list[torch.Tensor]:
+        parameters = self._parameters()
+        if (stale := stale_among(parameters)) is not None:
+            raise ValueError(
+                f"the optimizer holds a tensor of shape {list(stale.shape)} that is not one of the "
+                "sharded model's parameters, so it would never train. Build the optimizer from "
+                "model.parameters(), after fully_shard and after anything that replaces parameters"
+            )
+        return parameters
+
     def _state_of(self, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
         state = self.state[parameter]
         if not state:
+            if parameter.is_complex():
+                raise ValueError("yafsdp.AdamW takes no complex parameters; use torch.optim.AdamW")
             if (flat := flat_of(parameter)) is not None:
                 flat.gradients.track_sq_norm()
             state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
@@ -80,7 +93,7 @@ class AdamW(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        active = [parameter for parameter in self._parameters() if parameter.grad is not None]
+        active = [each for each in self._checked_parameters() if each.grad is not None]
         if not active:
             self.grad_norm = torch.zeros(())
             return loss

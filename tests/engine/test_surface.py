@@ -3,6 +3,8 @@
 import copy
 import functools
 import io
+import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from torch.distributed import fsdp
 from torch.distributed.checkpoint import state_dict as helpers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.utils._pytree import tree_map
 
 import yafsdp
 from tests.engine.twin import (
@@ -269,6 +272,45 @@ def checkpoint_step(folder, load):
 def test_distributed_checkpoint_moves_between_rank_counts(ranks, tmp_path):
     ranks.run(2, checkpoint_step, tmp_path, False)
     ranks.run(3, checkpoint_step, tmp_path, True)
+
+
+def save_in_background(folder, stager):
+    model, twin = pair(with_scalar if stager == "default" else Net)
+    optimizers = [torch.optim.AdamW(each.parameters(), eps=1e-3) for each in (model, twin)]
+    for each, optimizer in zip((model, twin), optimizers, strict=True):
+        backward(each, 0, 0)
+        optimizer.step()
+    state, expected = (
+        {"model": each.state_dict(), "moment": optimizer.state[each.head.weight]["exp_avg"]}
+        for each, optimizer in zip((model, twin), optimizers, strict=True)
+    )
+    changed = threading.Event()
+
+    class Late(dcp.DefaultSavePlanner):
+        def set_up_planner(self, *args, **kwargs):
+            assert changed.wait(60)
+            super().set_up_planner(*args, **kwargs)
+
+    where = {"checkpoint_id": folder}
+    if stager == "writer":
+        where = {"storage_writer": dcp.FileSystemWriter(folder)}
+    with mock.patch.object(dist, "broadcast", side_effect=AssertionError("nothing is gathered")):
+        saving = dcp.async_save(state, planner=Late(), process_group=dist.new_group(), **where)
+    backward(model, 1, 0)
+    optimizers[0].step()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(1)
+    changed.set()
+    saving.result()
+    loaded = tree_map(torch.zeros_like, expected)
+    dcp.load(loaded, checkpoint_id=folder)
+    torch.testing.assert_close(loaded, expected)
+
+
+@pytest.mark.parametrize("stager", ["default", "writer"])
+def test_async_save_stores_the_values_of_the_moment_of_the_call(ranks, tmp_path, stager):
+    ranks.run(3, save_in_background, tmp_path, stager)
 
 
 def full_state_helpers():
