@@ -1,9 +1,11 @@
 """Saves in the background and finds the checkpoint to resume from, on all ranks together."""
 
+import contextlib
 import json
 import logging
 import threading
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +13,15 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from yafsdp.checkpoint import storage
-from yafsdp.checkpoint.commit import commit, prune, remove_leftovers
-from yafsdp.checkpoint.errors import SaveError
-from yafsdp.checkpoint.manifest import Manifest, first_whole, read_manifest, step_folders
+from yafsdp.checkpoint.commit import AlsoKeep, commit, prune, remove_leftovers
+from yafsdp.checkpoint.errors import RankLostError, SaveError
+from yafsdp.checkpoint.manifest import (
+    Manifest,
+    first_whole,
+    read_manifest,
+    read_manifests,
+    step_folders,
+)
 from yafsdp.checkpoint.planner import Pieces, SavePlanner, layout_of, local_piece, sharding_of
 from yafsdp.checkpoint.rank_group import RankGroup
 from yafsdp.checkpoint.reader import Checkpoint
@@ -31,13 +39,23 @@ class Checkpointer:
     there is one rank. An error on one rank is raised on all. Nothing is written before the first
     `save`. `keep` newest checkpoints stay; 0 or None keeps all. `timeout_s` bounds the wait for
     a rank that hangs or comes late, not for one that is still writing or verifying.
+    `also_keep` gets the manifests of all checkpoints, and returns more steps that stay. A save
+    that fails is tried again after each pause of `retry_after_s`.
     """
 
-    def __init__(self, folder: Path, *, keep: int | None, timeout_s: float = 600) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        *,
+        keep: int | None,
+        timeout_s: float = 600,
+        also_keep: AlsoKeep | None = None,
+        retry_after_s: Sequence[float] = (),
+    ) -> None:
         if keep is not None and keep < 0:
             raise ValueError(f"keep must not be negative, not {keep}")
         self.folder = Path(folder)
-        self._keep = keep
+        self._keep, self._also_keep, self._retry_after_s = keep, also_keep, retry_after_s
         self._ranks = RankGroup(timeout_s)
         self._snapshots = Snapshots()
         self._layout: list[tuple[Any, ...]] | None = None
@@ -73,6 +91,11 @@ class Checkpointer:
         self._stored_step = manifest.step
         return Checkpoint(manifest)
 
+    def manifests(self) -> list[Manifest]:
+        """Those of all checkpoints, newest first. The files that they list are not verified."""
+        self.wait()
+        return self._ranks.run_on_rank_0(lambda: read_manifests(self.folder))
+
     def save(
         self,
         step: int,
@@ -104,7 +127,7 @@ class Checkpointer:
             pieces[item.index] = piece if stays else self._snapshots.take(item.index, piece)
         # The thread is a daemon, so that a rank whose peer has died can still exit.
         self._thread = threading.Thread(
-            target=self._write,
+            target=self._write_with_retries,
             args=(step, pieces, meta_bytes, fence()),
             name="yafsdp-checkpoint",
             daemon=True,
@@ -143,6 +166,31 @@ class Checkpointer:
         self._frozen = {name for name, tensor in tensors.items() if is_frozen(tensor)}
         self._snapshots, self._frozen_files = Snapshots(), []
 
+    def _write_with_retries(self, step: int, *contents: Any) -> None:
+        """The ranks see the same errors, so they all try equally often."""
+        leads, pauses = self._ranks.rank == 0, list(self._retry_after_s)
+        while True:
+            try:
+                return self._write(step, *contents)
+            except Exception as error:
+                failure = error
+            if leads:
+                with contextlib.suppress(Exception):  # The storage may fail again.
+                    remove_leftovers(self.folder)
+            if not pauses or isinstance(failure, RankLostError):
+                break
+            if leads:
+                logger.warning("saving step %d failed, and is tried again: %s", step, failure)
+            time.sleep(pauses.pop(0))
+        kind = RankLostError if isinstance(failure, RankLostError) else SaveError
+        self._error = kind(
+            f"the checkpoint of step {step} was not saved: {failure}. "
+            "Earlier checkpoints are untouched; remove the cause."
+        )
+        self._error.__cause__ = failure
+        if leads:
+            logger.error("%s", self._error)  # Training hears of it only at the next save.
+
     def _write(
         self, step: int, pieces: Pieces, meta: bytes, wait_for_copies: Callable[[], None]
     ) -> None:
@@ -171,27 +219,20 @@ class Checkpointer:
 
         def finish(by_rank: list[list[Any]]) -> None:
             writer.finish(self._metadata, by_rank)
-            commit(draft, final, self._damaged)
+            damaged = self._damaged
+            if final.name not in storage.list_folder(folder):
+                self._damaged = [*damaged, final]  # It counts as such until it is synced.
+            commit(draft, final, damaged)
             if self._keep:
-                prune(folder, step, self._keep)
+                prune(folder, step, self._keep, self._also_keep)
 
-        try:
-            writer = CheckpointWriter(draft, step, meta, self._frozen, earlier)
-            writer.set_up_storage_writer(ranks.rank == 0, rank=ranks.rank)
-            ranks.run_on_rank_0(begin)
-            ranks.run(write, finish)
-            self._stored_step, self._damaged = step, []
-            if frozen := [result for result in results if result.index.fqn in self._frozen]:
-                self._frozen_files = [*self._frozen_files[-1:], (final, frozen)]
-        except Exception as error:
-            self._error = SaveError(
-                f"the checkpoint of step {step} was not saved: {error}. "
-                "Earlier checkpoints are untouched; remove the cause and run the command again."
-            )
-            self._error.__cause__ = error
-            if ranks.rank == 0:
-                logger.error("%s", self._error)  # Training hears of it only at the next save.
-                remove_leftovers(folder)
+        writer = CheckpointWriter(draft, step, meta, self._frozen, earlier)
+        writer.set_up_storage_writer(ranks.rank == 0, rank=ranks.rank)
+        ranks.run_on_rank_0(begin)
+        ranks.run(write, finish)
+        self._stored_step, self._damaged = step, []
+        if frozen := [result for result in results if result.index.fqn in self._frozen]:
+            self._frozen_files = [*self._frozen_files[-1:], (final, frozen)]
 
 
 def _writer_of(file: str) -> int:

@@ -19,6 +19,14 @@ class SaveError(JobError):
     """A save or an export could not be written. What was stored before is whole."""
 
 
+class RankLostError(SaveError):
+    """The ranks can no longer agree on anything, so another try would only wait again."""
+
+
+class ReadError(JobError):
+    """The storage does not answer. The file itself may be whole."""
+
+
 def format_list(title: str, entries: Sequence[str]) -> str:
     """A titled list for a message. It is cut short when long, and empty without entries."""
     if not entries:

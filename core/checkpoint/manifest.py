@@ -1,5 +1,6 @@
 """Finds checkpoints and tells whole ones from damaged ones. This module loads no torch."""
 
+import contextlib
 import logging
 import re
 from collections.abc import Callable, Iterable
@@ -88,6 +89,23 @@ def step_folders(folder: Path) -> dict[int, Path]:
     return {step: folder / f"step-{step}" for step in steps}
 
 
+def read_manifests(folder: Path) -> list[Manifest]:
+    """The manifests in `folder` that are not damaged, newest first."""
+    manifests = []
+    for path in step_folders(folder).values():
+        with contextlib.suppress(DamagedError):
+            manifests.append(read_manifest(path))
+    return manifests
+
+
+def path_of_step(folder: Path, step: int) -> Path:
+    paths = step_folders(folder)
+    if step not in paths:
+        others = f", only of {', '.join(map(str, sorted(paths)))}" if paths else ""
+        raise CheckpointError(f"{folder} has no checkpoint of step {step}{others}")
+    return paths[step]
+
+
 def first_whole(paths: Iterable[Path], open_one: Callable[[Path], T], *, warn: bool) -> T | None:
     """Opens the first of `paths` that is not damaged. Returns None if there are no paths."""
     faults: list[str] = []
@@ -108,8 +126,8 @@ def first_whole(paths: Iterable[Path], open_one: Callable[[Path], T], *, warn: b
     return None
 
 
-def peek(folder: Path) -> Manifest | None:
-    """The newest checkpoint in `folder` that looks whole. It needs one process, and logs nothing.
+def peek(folder: Path, step: int | None = None) -> Manifest | None:
+    """The newest checkpoint in `folder` that looks whole, or that of `step`. It needs one process.
 
     Sizes are always checked, checksums only for a checkpoint of up to 1 GiB, so a larger one may
     still be skipped by `Checkpointer.newest`. Raises CheckpointError where `newest` surely would.
@@ -121,4 +139,6 @@ def peek(folder: Path) -> Manifest | None:
         manifest.verify(manifest.files, contents=small)
         return manifest
 
+    if step is not None:
+        return look(path_of_step(Path(folder), step))
     return first_whole(step_folders(Path(folder)).values(), look, warn=False)

@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from yafsdp.checkpoint.errors import CheckpointError, SaveError, describe
+from yafsdp.checkpoint.errors import RankLostError, SaveError, describe
+from yafsdp.errors import YafsdpError
 
 T = TypeVar("T")
 
@@ -55,7 +56,7 @@ class RankGroup:
         except SaveError:
             raise
         except RuntimeError as error:  # gloo raises no other type.
-            raise SaveError(f"a rank died or stopped answering ({error})") from error
+            raise RankLostError(f"a rank died or stopped answering ({error})") from error
         if isinstance(answer, Exception):
             raise answer
         return answer
@@ -90,14 +91,14 @@ class RankGroup:
             if self._group is not None:
                 dist.all_reduce(state, dist.ReduceOp.MAX, self._group)
             if state == _OVERDUE:
-                raise SaveError(f"the storage has kept a rank waiting for {STORAGE_TIMEOUT_S} s")
+                raise RankLostError(f"the storage has kept a rank waiting {STORAGE_TIMEOUT_S} s")
             if state == _DONE:
                 return outcome[0]
 
     def _attempt(self, work: Callable[[], Any]) -> Any:
         try:
             return work()
-        except (CheckpointError, SaveError) as error:
+        except YafsdpError as error:
             return error
         except Exception as error:
             cause = describe(error) if isinstance(error, OSError) else repr(error)

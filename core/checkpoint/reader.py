@@ -11,7 +11,14 @@ import torch.distributed.checkpoint as dcp
 
 from yafsdp.checkpoint.errors import CheckpointError, format_list
 from yafsdp.checkpoint.index import read_index
-from yafsdp.checkpoint.manifest import INDEX, Manifest, first_whole, read_manifest, step_folders
+from yafsdp.checkpoint.manifest import (
+    INDEX,
+    Manifest,
+    first_whole,
+    path_of_step,
+    read_manifest,
+    step_folders,
+)
 from yafsdp.checkpoint.state import random_state, set_random_state
 from yafsdp.checkpoint.stored_tensor import StoredTensor, box_at, short_box
 from yafsdp.engine import ShardedTensor
@@ -118,13 +125,9 @@ def open_checkpoint(folder: Path, step: int | None = None) -> Checkpoint:
         manifest.verify(manifest.files)
         return Checkpoint(manifest)
 
-    paths = step_folders(Path(folder))
-    if step is not None and paths:
-        if step not in paths:
-            steps = ", ".join(map(str, sorted(paths)))
-            raise CheckpointError(f"{folder} has no checkpoint of step {step}, only of {steps}")
-        return verified(paths[step])
-    checkpoint = first_whole(paths.values(), verified, warn=True)
+    if step is not None:
+        return verified(path_of_step(Path(folder), step))
+    checkpoint = first_whole(step_folders(Path(folder)).values(), verified, warn=True)
     if checkpoint is None:
         raise CheckpointError(f"{folder} holds no checkpoint")
     return checkpoint

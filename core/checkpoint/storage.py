@@ -4,16 +4,25 @@ No other module touches a checkpoint's files, so another kind of storage is adde
 """
 
 import contextlib
+import errno
 import hashlib
 import io
 import json
 import os
 import shutil
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import xxhash
+
+from yafsdp.checkpoint.errors import ReadError
+
+T = TypeVar("T")
+
+READ_PAUSES_S: tuple[float, ...] = (0.1, 1, 5)  # The waits before each further try of a read.
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR)
 
 
 class Digest(NamedTuple):
@@ -52,13 +61,77 @@ def create(path: Path) -> Iterator[ChecksumStream]:
         raise
 
 
+def _retried(path: Path, read: Callable[[], T]) -> T:
+    """Raises OSError only if `path` is absent. Any other failure says nothing about the file."""
+    pauses = list(READ_PAUSES_S)
+    while True:
+        try:
+            return read()
+        except OSError as error:
+            if error.errno in _ABSENT:
+                raise
+            if not pauses:
+                raise ReadError(
+                    f"cannot read {path}: {error.strerror}. Nothing was changed; run the command "
+                    "again once the storage works."
+                ) from None
+            time.sleep(pauses.pop(0))
+
+
+class _ReopeningFile(io.RawIOBase):
+    """Opens its file again after a failed read, which is what cures a stale NFS handle."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._position = path, 0
+        self._file: BinaryIO | None = None
+        self._use(lambda _: None)
+
+    def _use(self, operation: Callable[[Any], T]) -> T:
+        def attempt() -> T:
+            try:
+                file = self._file = self._file or self._path.open("rb")
+                file.seek(self._position)
+                result = operation(file)
+                self._position = file.tell()
+                return result
+            except OSError:
+                self._drop()
+                raise
+
+        return _retried(self._path, attempt)
+
+    def _drop(self) -> None:
+        file, self._file = self._file, None
+        if file:
+            with contextlib.suppress(OSError):
+                file.close()
+
+    def readinto(self, buffer: Any) -> int:
+        return self._use(lambda file: file.readinto(buffer))
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        return self._use(lambda file: file.seek(offset, whence))
+
+    def close(self) -> None:
+        self._drop()
+        super().close()
+
+    def readable(self) -> bool:
+        return True
+
+    seekable = readable
+
+
 def open_file(path: Path) -> io.BufferedIOBase:
-    return path.open("rb")
+    """A failed read is tried again, and then raises ReadError."""
+    return io.BufferedReader(_ReopeningFile(path))
 
 
 def list_folder(folder: Path) -> list[str]:
     """The names in a folder. A folder that does not exist has none."""
-    return [path.name for path in folder.glob("*")]
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        return _retried(folder, lambda: os.listdir(folder))
+    return []
 
 
 def make_folder(folder: Path) -> None:

@@ -9,8 +9,9 @@ class LRSchedule:
     peak: float
     warmup_steps: int
     decay_steps: int
-    shape: str = "cosine"  # or "linear", "constant"
+    shape: str = "cosine"  # or "linear", "constant", "wsd"
     floor_ratio: float = 0.1
+    decay_ratio: float = 0.1  # "wsd" holds the peak until this last share of `decay_steps`.
 
     def __call__(self, step: int) -> float:
         """The rate of `step`, counted from 1.
@@ -22,6 +23,9 @@ class LRSchedule:
             return self.peak * step / self.warmup_steps
         if self.shape == "constant":
             return self.peak
-        done = min(1, (step - 1 - self.warmup_steps) / max(1, self.decay_steps - self.warmup_steps))
-        left = 1 - done if self.shape == "linear" else (1 + math.cos(math.pi * done)) / 2
+        start = self.warmup_steps
+        if self.shape == "wsd":
+            start = max(start, self.decay_steps - round(self.decay_ratio * self.decay_steps))
+        done = min(1, max(0, step - 1 - start) / max(1, self.decay_steps - start))
+        left = (1 + math.cos(math.pi * done)) / 2 if self.shape == "cosine" else 1 - done
         return self.peak * (self.floor_ratio + (1 - self.floor_ratio) * left)

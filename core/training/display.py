@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from yafsdp.training.metrics import Row
 
+_LONGEST_S = 999_999 * 86_400
 _FORMATS = {
     "loss": "loss {:.4f}",
     "reward_margin": "margin {:.3f}",
@@ -67,6 +68,8 @@ class Display:
             self._bar.update(self._task, description=_describe(row, ("loss", "tokens_per_s")))
             if "eval_loss" not in row:
                 return
-        seconds = round(row["step_s"] * (self._steps - step))
+        seconds = min(round(row["step_s"] * (self._steps - step)), _LONGEST_S)
         left = f"  {datetime.timedelta(seconds=seconds)} left" if step < self._steps else ""
         self.say(f"step {step}/{self._steps}  {_describe(row)}{left}")
+        for name in (name for name in row if name.startswith("eval_loss/")):
+            self.say(f"  {name} {row[name]:.4f}")

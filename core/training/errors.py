@@ -5,3 +5,7 @@ from yafsdp.errors import JobError
 
 class TrainingError(JobError):
     """Training cannot go on. The message gives the cause, and the checkpoints are whole."""
+
+
+class DivergenceError(TrainingError):
+    """The weights or their gradients are no longer finite."""

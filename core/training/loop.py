@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,10 +15,10 @@ from yafsdp.data import Batch, Step
 from yafsdp.parallel.dims import ParallelDims
 from yafsdp.training.display import Display
 from yafsdp.training.meters import Position, SkipCounter, SpeedMeter, traced
-from yafsdp.training.metrics import MetricsFile
+from yafsdp.training.metrics import MetricsFile, Row
 from yafsdp.training.objective import Objective
 from yafsdp.training.passes import accumulate_gradients, evaluate, global_means
-from yafsdp.training.protocols import BatchSource, Optimizer, ShardedModel
+from yafsdp.training.protocols import BatchSource, Optimizer, Saver, ShardedModel
 from yafsdp.training.stopping import StopVote
 
 
@@ -46,8 +46,8 @@ class Trainer:
     objective: Objective
     learning_rate: Callable[[int], float]
     data: BatchSource
-    held_out: Callable[[], Iterable[Batch]] | None
-    save: Callable[[Position], None]  # It may finish in the background.
+    held_out: Callable[[], Mapping[str, Iterable[Batch]]] | None  # It gives each source by name.
+    saver: Saver
     cadence: Cadence
     position: Position
     run_dir: Path
@@ -75,11 +75,13 @@ class Trainer:
                     step = next(steps)
                 sums = self._train(step)
                 evaluates = bool(self.held_out) and cadence.due(cadence.eval_every, position.step)
+                eval_loss = None
                 if evaluates or position.step == 1 or cadence.due(cadence.log_every, position.step):
-                    self._log(sums, evaluates)
+                    eval_loss = self._log(sums, evaluates).get("eval_loss")
                 stopping = self.stop.poll()
-                if stopping or cadence.due(cadence.save_every, position.step):
-                    self._save()
+                due = self.stop.save_due or cadence.due(cadence.save_every, position.step)
+                if stopping or due or self.saver.wants(position.step, eval_loss):
+                    self._save(eval_loss)
                 self._display.advance(position.step)
                 if profiler:
                     profiler.step()
@@ -99,7 +101,7 @@ class Trainer:
         position.tokens += step.tokens
         return sums
 
-    def _log(self, sums: dict[str, Tensor], evaluates: bool) -> None:
+    def _log(self, sums: dict[str, Tensor], evaluates: bool) -> Row:
         position = self.position
         self._count_skips()
         row = {
@@ -118,6 +120,7 @@ class Trainer:
             self._metrics.append(row)
         self._display.show(row)
         self._speed.restart()
+        return row
 
     def _evaluate(self, prefix: str) -> dict[str, float]:
         assert self.held_out
@@ -150,12 +153,13 @@ class Trainer:
             steps = ", ".join(map(str, skipped))
             self._display.say(f"warning: skipped step {steps}: the gradient was not finite")
 
-    def _save(self) -> None:
+    def _save(self, eval_loss: float | None) -> None:
         self._count_skips()
         if self._metrics:
             self._metrics.sync()
         with record_function("checkpoint"):
-            self.save(self.position)
+            self.saver.save(eval_loss)
+        self.stop.restart_clock()
 
     def _profiler(self) -> contextlib.AbstractContextManager[Any]:
         steps_left = self.cadence.steps - self.position.step

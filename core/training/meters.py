@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from yafsdp.training.errors import TrainingError
+from yafsdp.training.errors import DivergenceError
 from yafsdp.training.protocols import ShardedModel
 
 TRACED_STEPS = 3
@@ -56,11 +56,10 @@ class SkipCounter:
             position.skipped_steps += 1
             position.skipped_in_a_row += 1
             if position.skipped_in_a_row >= self._limit:
-                raise TrainingError(
+                raise DivergenceError(
                     f"the gradient norm was {norm} at step {step}, and has not been finite since "
                     f"step {step - position.skipped_in_a_row + 1}: that is {self._limit} skipped "
-                    "steps in a row (train.max_skipped_steps). Lower optim.lr or check the data, "
-                    "then run the command again to continue from the last checkpoint."
+                    "steps in a row (train.max_skipped_steps)."
                 )
         return skipped
 

@@ -1,13 +1,14 @@
 """`metrics.jsonl`: one JSON object for each logged step, and the source of all tracking."""
 
 import json
+import logging
 import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from yafsdp.training.errors import TrainingError
+logger = logging.getLogger(__name__)
 
 METRICS_FILE = "metrics.jsonl"
 
@@ -33,30 +34,42 @@ def complete_rows(file: BinaryIO) -> Iterator[tuple[Row, int]]:
 
 
 class MetricsFile:
-    """Appends rows. Opening drops the rows after `step`, whose work was lost and will be redone."""
+    """Appends rows. Opening drops the rows after `step`, whose work was lost and will be redone.
+
+    A full disk must not end a run that could still save later, so rows wait in memory meanwhile.
+    """
 
     def __init__(self, run_dir: Path, step: int) -> None:
         self.path = run_dir / METRICS_FILE
+        self._unwritten, self._failing = b"", False
         self.path.touch()
         with self.path.open("r+b") as file:
-            file.truncate(
-                max((end for row, end in complete_rows(file) if row["step"] <= step), default=0)
-            )
+            ends = (end for row, end in complete_rows(file) if row["step"] <= step)
+            self._size = file.truncate(max(ends, default=0))
 
     def append(self, row: Row) -> None:
         # JSON has no NaN or infinity.
         values = {name: value if math.isfinite(value) else None for name, value in row.items()}
-        self._write(json.dumps(values) + "\n", sync=False)
+        self._unwritten += json.dumps(values).encode() + b"\n"
+        self._write(sync=False)
 
     def sync(self) -> None:
         """Call before a save: the rows of a checkpoint's steps must be on disk before it is."""
-        self._write("", sync=True)
+        self._write(sync=True)
 
-    def _write(self, text: str, sync: bool) -> None:
+    def _write(self, sync: bool) -> None:
         try:
-            with self.path.open("a") as file:  # Other NFS clients see the row only after a close.
-                file.write(text)
+            with self.path.open("ab") as file:  # Other NFS clients see the row only after a close.
+                if self._failing:  # The last write may have left half a row.
+                    file.truncate(min(self._size, file.tell()))
+                file.write(self._unwritten)
+                file.flush()
                 if sync:
                     os.fsync(file.fileno())
         except OSError as error:
-            raise TrainingError(f"cannot write {self.path}: {error.strerror}") from None
+            if not self._failing:
+                logger.warning("cannot write %s, so its rows wait: %s", self.path, error.strerror)
+            self._failing = True
+        else:
+            self._size += len(self._unwritten)
+            self._unwritten, self._failing = b"", False

@@ -1,6 +1,6 @@
 """The two ways through a model: a step's gradients, and an evaluation."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 import torch.distributed as dist
@@ -57,18 +57,27 @@ def global_means(sums: dict[str, Tensor]) -> dict[str, float]:
 def evaluate(
     model: ShardedModel,
     objective: Objective,
-    batches: Iterable[Batch],
+    sources: Mapping[str, Iterable[Batch]],
     device: torch.device,
     interrupted: Callable[[], bool] = lambda: False,
 ) -> dict[str, float]:
-    """The objective's means, or nothing once `interrupted`. Ranks bring equally many batches."""
+    """The objective's means, or nothing once `interrupted`. Ranks bring equally many batches.
+
+    With several sources, each one's loss is given too, as `loss/<its name>`.
+    """
     totals: dict[str, Tensor] = {}
+    by_source: dict[str, dict[str, Tensor]] = {name: {} for name in sources}
     model.train(False)
     try:
-        for batch in batches:
-            if interrupted():
-                return {}
-            _add(totals, objective(model, batch.to(device)))
+        for name, batches in sources.items():
+            for batch in batches:
+                if interrupted():
+                    return {}
+                _add(by_source[name], objective(model, batch.to(device)))
+            _add(totals, by_source[name])
     finally:
         model.train()
-    return global_means(totals)
+    means = global_means(totals)
+    if len(sources) > 1:
+        means |= {f"loss/{name}": global_means(sums)["loss"] for name, sums in by_source.items()}
+    return means

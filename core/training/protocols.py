@@ -47,6 +47,14 @@ class Optimizer(Protocol):
     def zero_grad(self) -> None: ...
 
 
+class Saver(Protocol):
+    def wants(self, step: int, eval_loss: float | None) -> bool:
+        """Whether this step should be saved although no interval ends with it."""
+
+    def save(self, eval_loss: float | None) -> None:
+        """Saves the run as it is now, perhaps in the background."""
+
+
 class BatchSource(Protocol):
     def __iter__(self) -> Iterator[Step]:
         """This rank's micro-batches for each step, from the run's position on."""

@@ -1,7 +1,9 @@
-"""Turns a signal to any one rank into a stop that all ranks make at the same step."""
+"""Turns a signal or a clock on any one rank into a stop or a save that all ranks make together."""
 
 import contextlib
+import math
 import signal
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,12 +12,15 @@ import torch.distributed as dist
 
 
 class StopVote:
-    """All-reduces a stop flag. It is a CPU tensor, so it and the GPU never wait for each other."""
+    """All-reduces two flags. They are a CPU tensor, so it and the GPU never wait for each other."""
 
-    def __init__(self) -> None:
+    def __init__(self, save_every_s: float | None = None) -> None:
         self.wanted = False  # Whether this rank wants to stop.
-        self._stop_flag = torch.zeros(1, dtype=torch.int32, device="cpu")
+        self.save_due = False  # Whether `save_every_s` has passed. All ranks agree on it.
+        self._save_every_s = save_every_s or math.inf
+        self._flags = torch.zeros(2, dtype=torch.int32, device="cpu")  # stop, save
         self._work: Any = None
+        self.restart_clock()
 
     @contextlib.contextmanager
     def on_signals(self) -> Iterator[None]:
@@ -36,8 +41,8 @@ class StopVote:
         """
         if self.finish():
             return True
-        self._stop_flag.fill_(self.wanted)
-        self._work = dist.all_reduce(self._stop_flag, dist.ReduceOp.MAX, async_op=True)
+        self._flags[0], self._flags[1] = self.wanted, time.monotonic() >= self._next_save
+        self._work = dist.all_reduce(self._flags, dist.ReduceOp.MAX, async_op=True)
         return False
 
     def finish(self) -> bool:
@@ -45,4 +50,10 @@ class StopVote:
         if self._work is not None:
             self._work.wait()
             self._work = None
-        return bool(self._stop_flag)
+            self.save_due |= bool(self._flags[1])
+        return bool(self._flags[0])
+
+    def restart_clock(self) -> None:
+        """Every rank calls this at a save. A pending vote to save is thereby answered."""
+        self.finish()
+        self.save_due, self._next_save = False, time.monotonic() + self._save_every_s

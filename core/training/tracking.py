@@ -9,14 +9,14 @@ import json
 import logging
 import math
 import os
-import re
 import shlex
 import threading
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from yafsdp.training.credentials import without_password, without_secrets_of
 from yafsdp.training.metrics import METRICS_FILE, Row, complete_rows
 
 logger = logging.getLogger(__name__)
@@ -41,22 +41,27 @@ MLFLOW_DEFAULTS = {
 }
 
 
-def without_password(text: str) -> str:
-    """Hides the credentials of any URI in `text`."""
-    return re.sub(r"(?<=://)[^/\s]+@", "***@", text)
-
-
 def local_uri(run_dir: Path) -> str:
     # SQLAlchemy reads "?" as the start of options, and undoes percent escapes.
     return _SQLITE + str(run_dir.resolve() / "mlflow.db").replace("%", "%25").replace("?", "%3F")
 
 
 class Tracker:
-    """One run folder's MLflow run. The process that holds the folder's lock owns it."""
+    """One run folder's MLflow run. The process that holds the folder's lock owns it.
+
+    Each of `extras` gets the client and the run's id once the metrics flow. One that fails costs a
+    warning with its name, and no metric.
+    """
 
     def __init__(
-        self, run_dir: Path, uri: str, experiment: str, params: Mapping[str, object]
+        self,
+        run_dir: Path,
+        uri: str,
+        experiment: str,
+        params: Mapping[str, object],
+        extras: Mapping[str, Callable[[Any, str], None]] | None = None,
     ) -> None:
+        self._extras = dict(extras or {})
         self._run_dir, self._uri, self._experiment = run_dir, uri, experiment
         self._params = {
             name: without_password(str(value))[:_MAX_PARAM_CHARS] for name, value in params.items()
@@ -112,11 +117,14 @@ class Tracker:
 
     def _warn(self, cause: str) -> None:
         message = (
-            f"MLflow at {self._uri} is not taking metrics: {cause}. They are kept in "
-            f"{self._run_dir / METRICS_FILE}, and are sent once it answers, or when the command "
-            "is run again"
+            f"MLflow at {without_password(self._uri)} is not taking metrics: {cause}. They are "
+            f"kept in {self._run_dir / METRICS_FILE}, and are sent once it answers, or when the "
+            "command is run again"
         )
-        logger.warning("%s", without_password(message))
+        logger.warning("%s", message)
+
+    def _describe(self, error: Exception) -> str:
+        return without_secrets_of(self._uri, " ".join(str(error).split()))[:300]
 
     def _send_loop(self) -> None:
         while True:
@@ -126,7 +134,7 @@ class Tracker:
                 self._failing = False
             except Exception as error:  # whatever MLflow's many stores and clients raise
                 if not self._failing:
-                    self._warn(" ".join(str(error).split())[:300])
+                    self._warn(self._describe(error))
                 # A request that timed out may still have been stored, so ask again what is there.
                 self._failing, self._run_id, self._last_row = True, "", None
             if status:
@@ -137,6 +145,12 @@ class Tracker:
         if not self._run_id:
             self._connect()
         self._send_rows()
+        while self._extras:
+            name, send = self._extras.popitem()
+            try:
+                send(self._client, self._run_id)
+            except Exception as error:  # For example, the artifact store needs other credentials.
+                logger.warning("%s", f"MLflow did not take {name}: {self._describe(error)}")
         if status:
             self._client.set_terminated(self._run_id, status)
             self._store_state(delivered=self._delivery_record())
@@ -174,9 +188,12 @@ class Tracker:
         """Finds or creates the run by our own tag, which we store before the run exists."""
         client, key = self._client, self._state["key"]
         experiment = client.get_experiment_by_name(self._experiment)
-        experiment_id = (
-            experiment.experiment_id if experiment else client.create_experiment(self._experiment)
-        )
+        if experiment:
+            experiment_id = experiment.experiment_id
+        else:  # MLflow would put a local store's artifacts into the working folder.
+            local = self._uri == local_uri(self._run_dir)
+            artifacts = (self._run_dir.resolve() / "mlartifacts").as_uri() if local else None
+            experiment_id = client.create_experiment(self._experiment, artifacts)
         query = f"tags.`{RUN_TAG}` = '{key}'"
         if found := client.search_runs([experiment_id], query, max_results=1):
             return found[0]

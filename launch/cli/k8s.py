@@ -119,7 +119,7 @@ def _check(recipe: Recipe, cluster: Cluster, gpu: str) -> "Plan | None":
 
 def _warnings(recipe: Recipe, cluster: Cluster, plan: "Plan | None") -> Iterator[str]:
     from yafsdp.launch.run import plans
-    from yafsdp.training.tracking import without_password
+    from yafsdp.training.credentials import without_password
 
     if plan and (shortfall := plans.gpu_shortfall(plan)):
         yield shortfall

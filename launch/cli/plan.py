@@ -7,10 +7,10 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from yafsdp.errors import UsageError
-from yafsdp.launch.cli.arguments import OverridesArgument, RecipeArgument
+from yafsdp.launch.cli.arguments import OverridesArgument
 
 if TYPE_CHECKING:
     from yafsdp.launch.recipe.schema import Recipe
@@ -24,7 +24,13 @@ def _hardware(meaning: str) -> Any:
 
 
 def command(
-    recipe: RecipeArgument,
+    recipe: Annotated[
+        str,
+        Argument(
+            metavar="RECIPE",
+            help="A YAML file or a shipped name; or a preset, a model's folder or a hub id.",
+        ),
+    ],
     overrides: OverridesArgument = None,
     *,
     gpus: Annotated[
@@ -46,8 +52,6 @@ def command(
     network_gbit: Annotated[float | None, _hardware("Gbit/s out of each node.")] = None,
 ) -> None:
     """Predict a recipe's memory, step time and cost, with no GPU and no data."""
-    from yafsdp.launch.recipe.loading import load_recipe
-
     numbers = {
         "--memory-gib": memory_gib,
         "--tflops": tflops,
@@ -59,7 +63,7 @@ def command(
     for flag, number in numbers.items():
         if number is not None and not 1e-3 <= number <= 1e9:
             raise UsageError(f"{flag}: should be a number from 0.001 to 1e9, not {number:g}")
-    loaded = load_recipe(recipe, overrides or [])
+    loaded = _recipe_or_model(recipe, overrides or [])
     if gpus:
         _check_gpus(loaded, gpus, gpus_per_node)
 
@@ -83,8 +87,33 @@ def command(
         text.append(plan_report.scaling_table(base, points))
         if plot:
             plan_report.write_plot(plot, Path(recipe).name.removesuffix(".yaml"), points)
+    if loaded.train.epochs:
+        steps = f"{loaded.train.steps:,}"
+        result["notes"].append(
+            f"a plan reads no data, so it counts {steps} steps, not train.epochs"
+        )
     text += [f"Note: {note}." for note in result["notes"]]
     print(json.dumps(result, indent=1) if as_json else "\n\n".join(text))
+
+
+def _recipe_or_model(name: str, overrides: list[str]) -> "Recipe":
+    from yafsdp.launch.recipe.loading import load_recipe, recipe_of_model, shipped_recipes
+
+    path = Path(name).expanduser()
+    if path.is_file() or name in shipped_recipes() or path.suffix.lower() in (".yaml", ".yml"):
+        return load_recipe(name, overrides)
+    if path.is_dir() or "/" in name:
+        return recipe_of_model("path", name, overrides)
+    _load_torch()
+    from yafsdp.models import PRESETS
+
+    if name.lower() not in PRESETS:
+        raise UsageError(
+            f"{name}: no such recipe file or model; the shipped recipes are "
+            f"{', '.join(shipped_recipes())}, and the presets {', '.join(PRESETS)}. For a hub id "
+            "with no owner, give a recipe and model.path"
+        )
+    return recipe_of_model("name", name.lower(), overrides)
 
 
 def _load_torch() -> None:

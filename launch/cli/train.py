@@ -10,6 +10,7 @@ import typer
 
 from yafsdp.errors import EXIT_RESUME
 from yafsdp.launch.cli.arguments import OverridesArgument, RecipeArgument
+from yafsdp.launch.process.console import outlive_output
 
 if TYPE_CHECKING:
     from yafsdp.launch.recipe.schema import Recipe
@@ -22,6 +23,12 @@ def command(
         int | None,
         typer.Option(min=1, max=1024, help="Ranks on this node: one for each GPU, or 2 on CPU."),
     ] = None,
+    resume_from: Annotated[
+        int | None,
+        typer.Option(
+            min=1, metavar="STEP", help="Go back to this checkpoint, and set later ones aside."
+        ),
+    ] = None,
 ) -> None:
     """Train a recipe, or resume it from its output_dir."""
     from yafsdp.launch.process.ranks import supervise, under_launcher
@@ -31,7 +38,9 @@ def command(
     # Ctrl-C unwinds, to restore the terminal; a library could swallow that, so SIGTERM does not.
     signal.signal(signal.SIGINT, lambda *_: sys.exit(EXIT_RESUME))
     signal.signal(signal.SIGTERM, lambda *_: os._exit(EXIT_RESUME))
-    loaded = load_recipe(recipe, overrides or [])
+    outlive_output()
+    back = [f"checkpoint.resume_from={resume_from}"] if resume_from else []
+    loaded = load_recipe(recipe, [*(overrides or []), *back])
     if under_launcher():
         supervise(lambda: _run(loaded, None, as_rank=True))
     raise typer.Exit(_run(loaded, nproc, as_rank=False))
@@ -40,7 +49,7 @@ def command(
 def _run(recipe: "Recipe", nproc: int | None, as_rank: bool) -> int:
     from yafsdp.launch.process.launcher import launch, this_node
     from yafsdp.launch.run import job as jobs
-    from yafsdp.launch.run import run_folder
+    from yafsdp.launch.run import resume, run_folder
 
     if as_rank:
         ranks, leads, waits = int(os.environ["WORLD_SIZE"]), os.environ["RANK"] == "0", False
@@ -50,9 +59,7 @@ def _run(recipe: "Recipe", nproc: int | None, as_rank: bool) -> int:
     job = jobs.prepare_job(recipe, ranks, progress=leads)
     not_owner = contextlib.nullcontext(run_folder.ExitStatus())
     with run_folder.owned(job, ranks, wait_for_lock=waits) if leads else not_owner as status:
-        if run_folder.is_finished(recipe):
-            if leads:
-                print(f"{job.run_dir} has finished its steps; raise train.steps to continue it")
+        if run_folder.is_finished(job.recipe):
             status.code = 0
         elif as_rank:
             from yafsdp.launch.process.ranks import init_ranks
@@ -66,7 +73,7 @@ def _run(recipe: "Recipe", nproc: int | None, as_rank: bool) -> int:
                 stdin=job.to_json().encode(),
                 nproc=node.nproc,
                 join_timeout_s=recipe.train.join_timeout_s,
-                progress=lambda: getattr(jobs.last_checkpoint(recipe), "step", 0),
-                finished=lambda: run_folder.is_finished(recipe),
+                progress=lambda: getattr(resume.last_checkpoint(recipe), "step", 0),
+                finished=lambda: run_folder.is_finished(job.recipe),
             )
     return status.code

@@ -205,7 +205,9 @@ def launch(
     argv = [sys.executable, *flags, "-m", module, *args]
     node, signals, stalled = this_node(nproc), _Signals(), 0
     with contextlib.ExitStack() as stack:
-        for number in _STOP_SIGNALS:
+        # A closed terminal stops the run like SIGTERM, unless `nohup` says otherwise.
+        hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+        for number in (*_STOP_SIGNALS, *hangup):
             previous = signal.signal(number, signals.handle)
             stack.callback(signal.signal, number, previous)
         listener = stderr = None
@@ -227,8 +229,8 @@ def launch(
                 print(label + outcome.message, file=sys.stderr, flush=True)
             if outcome.code in (0, EXIT_USAGE):
                 return outcome.code
-            if signals.since is not None:
-                return EXIT_RESUME
+            if signals.since is not None:  # The code of a stop must not hide a failed save.
+                return EXIT_RESUME if outcome.code == EXIT_RESUME else EXIT_FAILED
             if not progress or node.count == 1:
                 return outcome.code
             stalled = stalled + 1 if not outcome.orderly and progress() == before else 0

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from yafsdp.errors import EXIT_FAILED, UsageError, YafsdpError
 from yafsdp.launch.process.compile_cache import keep_caches_on_node
-from yafsdp.launch.process.console import escape_unprintable, show_warnings
+from yafsdp.launch.process.console import outlive_output, show_warnings
 from yafsdp.launch.process.rendezvous import Outcome
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ def run_rank(function: "Callable[[torch.device], int | None]", timeout_s: float 
 def supervise(body: Callable[[], int | None]) -> NoReturn:
     """Does what `run_rank` does, for a `body` that calls `init_ranks` itself."""
     show_warnings()
-    escape_unprintable()
+    outlive_output()
     keep_caches_on_node()
     pipe = watcher = None
     if PIPE_FD in os.environ:

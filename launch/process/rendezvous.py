@@ -26,7 +26,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from yafsdp.errors import EXIT_FAILED, EXIT_USAGE, JobError, UsageError
+from yafsdp.errors import EXIT_FAILED, EXIT_RESUME, EXIT_USAGE, JobError, UsageError
 
 if TYPE_CHECKING:
     from torch.distributed import Store
@@ -198,7 +198,8 @@ class Rendezvous:
         # After an orderly end elsewhere, this node's ranks are about to exit too.
         if outcome.orderly or outcome == failure:
             return failure
-        return Outcome(EXIT_USAGE if outcome.code == EXIT_USAGE else EXIT_FAILED, outcome.message)
+        shared = outcome.code in (EXIT_USAGE, EXIT_RESUME)
+        return Outcome(outcome.code if shared else EXIT_FAILED, outcome.message)
 
     def leave(self, outcome: Outcome | None) -> None:
         """Leaves the attempt, and ends it with `outcome` unless it has ended already."""

@@ -8,8 +8,24 @@ from typing import Any
 import pydantic
 
 from yafsdp.errors import UsageError
-from yafsdp.launch.recipe.schema import Recipe, Section, section_type
-from yafsdp.launch.recipe.text import RecipeText
+from yafsdp.launch.recipe.schema import ALTERNATIVES, Recipe, Section, section_type
+from yafsdp.launch.recipe.text import RecipeText, dump
+from yafsdp.training.credentials import without_password
+
+# What other trainers call our keys.
+_OTHER_TRAINERS = {
+    "batch_size": "train.global_batch_size",
+    "dataset": "data.path",
+    "eval_steps": "train.eval_every",
+    "learning_rate": "optim.lr",
+    "logging_steps": "train.log_every",
+    "max_length": "data.seq_len",
+    "max_steps": "train.steps",
+    "num_train_epochs": "train.epochs",
+    "per_device_train_batch_size": "train.micro_batch_size",
+    "save_steps": "checkpoint.every",
+    "save_total_limit": "checkpoint.keep",
+}
 
 
 def _keys(section: type[Section], prefix: str = "") -> list[str]:
@@ -20,20 +36,26 @@ def _keys(section: type[Section], prefix: str = "") -> list[str]:
     return keys
 
 
-def _nearest_key(key: str) -> str:
-    """Suggests a key of the same name in another section, or else the closest spelling."""
-    keys = _keys(Recipe)
-    leaf = key.rpartition(".")[2].lower()
+def _advice(key: str) -> str:
+    """Names a key that is really near, or else the keys of the section."""
+    keys, (section, _, leaf) = _keys(Recipe), key.lower().rpartition(".")
+    siblings = {known.rpartition(".")[2]: known for known in keys if _parent(known) == section}
     moved = [known for known in keys if known.rpartition(".")[2] == leaf]
-    aliases = {"learning_rate": ["optim.lr"], "batch_size": ["train.global_batch_size"]}
-    candidates = moved or aliases.get(leaf, keys)
-    return difflib.get_close_matches(key.lower(), candidates, n=1, cutoff=0)[0]
+    spelt = difflib.get_close_matches(leaf, siblings, n=1, cutoff=0.7)
+    near = moved or _OTHER_TRAINERS.get(leaf, "").split() or [siblings[name] for name in spelt]
+    if near:
+        return f"did you mean {' or '.join(near)}?"
+    return f"{section or 'a recipe'} has the keys {', '.join(siblings)}"
+
+
+def _parent(key: str) -> str:
+    return key.rpartition(".")[0]
 
 
 def _explain(error: Any, text: RecipeText) -> str:
     key = ".".join(part for part in error["loc"] if isinstance(part, str))
     if error["type"] == "extra_forbidden":
-        problem = f"unknown key; did you mean {_nearest_key(key)}?"
+        problem = f"unknown key; {_advice(key)}"
     elif error["type"] == "missing" or error["input"] is None:
         problem = "a value is missing"
     elif error["type"] == "value_error":
@@ -62,18 +84,53 @@ def load_recipe(path_or_name: str | Path, overrides: Sequence[str] = ()) -> Reci
             )
         path = shipped[str(path_or_name)]
     text = RecipeText(path)
+    _apply(text, overrides)
+    return _checked(text, {"output_dir": f"runs/{path.stem}", "model": {}})
+
+
+def recipe_of_model(key: str, model: str, overrides: Sequence[str] = ()) -> Recipe:
+    """The defaults and `overrides`, with `model` as `model.name` or `model.path`."""
+    text = RecipeText(Path("command line"), dump({"model": {key: model}}))
+    _apply(text, overrides)
+    return _checked(text, {})
+
+
+def stored_recipe(content: str) -> Recipe:
+    """The recipe that a checkpoint holds. Keys that were added since then have their defaults."""
+    return _checked(RecipeText(Path("a checkpoint's recipe"), content), {})
+
+
+def _apply(text: RecipeText, overrides: Sequence[str]) -> None:
+    """An override of one of two alternative keys clears the file's value of the other."""
     for override in overrides:
         text.override(override)
-        # Overriding `model.name` clears `model.path`, and the other way round.
-        for given, other in (("name", "path"), ("path", "name")):
-            if override.startswith(f"model.{given}=") and text.values["model"][given]:
-                text.values["model"].pop(other, None)
+    for name, *pair in (("model", "name", "path"), *ALTERNATIVES):
+        section = text.values.get(name)
+        if not isinstance(section, dict):
+            continue
+        given = [key for key in pair if section.get(key) is not None]
+        last = max(given, key=lambda key: text.override_number(f"{name}.{key}"), default="")
+        if len({text.override_number(f"{name}.{key}") for key in given}) == 2:
+            given.remove(last)
+            del section[given[0]]
+        elif len(given) == 2 and name != "model":  # The schema has more to say about the model.
+            keys = " or ".join(f"{name}.{key}" for key in pair)
+            raise UsageError(f"{text.place(f'{name}.{last}')}: give {keys}, not both")
+
+
+def _checked(text: RecipeText, defaults: dict[str, Any]) -> Recipe:
     # A section whose keys are all commented out reads as null.
     sections = [key for key, field in Recipe.model_fields.items() if section_type(field.annotation)]
     values = {k: v for k, v in text.values.items() if v is not None or k not in sections}
     try:
-        return Recipe.model_validate({"output_dir": f"runs/{path.stem}", "model": {}, **values})
+        recipe = Recipe.model_validate(defaults | values)
     except pydantic.ValidationError as failure:
         # A misspelt key also causes "missing" errors; the misspelling is the one to show.
         first = min(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
-        raise UsageError(_explain(first, text)) from None
+        raise UsageError(without_password(_explain(first, text))) from None
+    if recipe.checkpoint.keep_best and not recipe.evaluates:
+        raise UsageError(
+            f"{text.place('checkpoint.keep_best')}: checkpoint.keep_best needs held-out data; "
+            "set data.eval_path or data.eval_fraction"
+        )
+    return recipe

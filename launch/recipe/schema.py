@@ -1,11 +1,21 @@
 """The recipe's keys and types. Imports no torch, so a mistake is reported at once."""
 
+import re
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    model_validator,
+)
 
 from yafsdp.errors import UsageError
 from yafsdp.launch.recipe.text import dump
+from yafsdp.training.credentials import without_password
 from yafsdp.training.objectives import objective_class, objective_names
 
 if TYPE_CHECKING:
@@ -16,6 +26,9 @@ else:
     ObjectiveName = Literal[objective_names()]
 
 STDLIB_CORPUS = "builtin:python-stdlib"
+MAX_BATCH = 2**24
+# Each entry is a section and two of its keys, of which a recipe gives only one.
+ALTERNATIVES = (("train", "steps", "epochs"), ("optim", "warmup_steps", "warmup_ratio"))
 
 
 def _whole(value: Any) -> Any:
@@ -27,13 +40,26 @@ def _whole(value: Any) -> Any:
 
 
 def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str | dict) else value
+    return [] if value is None else [value] if isinstance(value, str | dict) else value
+
+
+def _folder(text: str) -> str:
+    if re.match(r"[A-Za-z][\w+.-]*://", text):
+        raise ValueError(
+            "should be a folder, not a URL. To keep the checkpoints in a bucket, mount it and set "
+            "checkpoint.dir to that folder"
+        )
+    return text
 
 
 Count = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_whole)]
 Size = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_whole)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
-Text = Annotated[str, Field(min_length=1)]
+Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
+Folder = Annotated[Text, AfterValidator(_folder)]
+# The product of two such numbers still fits into fp32.
+Scale = Annotated[float, Field(ge=0, le=1e18)]
+_NULL_IS_EMPTY = BeforeValidator(lambda value: {} if value is None else value)
 _ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
 
@@ -50,7 +76,7 @@ class Model(Section):
         description="A Hugging Face folder or hub id, with its weights and tokenizer, or the "
         "`output_dir` of an earlier run. Give it instead of `name`.",
     )
-    config: dict[str, Any] = Field(
+    config: Annotated[dict[str, Any], _NULL_IS_EMPTY] = Field(
         default={},
         description="Entries of a Hugging Face `config.json` that replace the model's own, such "
         "as `{num_hidden_layers: 4}`. Alone, with a `model_type`, they describe any causal "
@@ -113,7 +139,7 @@ class Data(Section):
         description="Raise it to go on with another `path` or `seq_len`. The optimizer's state "
         "and the position in each source are kept.",
     )
-    columns: dict[str, str] = Field(
+    columns: Annotated[dict[str, str], _NULL_IS_EMPTY] = Field(
         default={},
         description="The files' column names where they differ from ours, such as "
         "`{prompt: question, completion: answer}`.",
@@ -130,7 +156,7 @@ class Data(Section):
     chat_template: Text | None = Field(
         default=None, description="A Jinja file that replaces the tokenizer's chat template."
     )
-    cache_dir: Text | None = Field(
+    cache_dir: Folder | None = Field(
         default=None,
         description="Where tokenized data is kept. Runs may share it, and all nodes must see "
         "it. The default is `<output_dir>/data`.",
@@ -144,7 +170,7 @@ class Train(Section):
     epochs: Annotated[float, Field(gt=0, le=1e6)] | None = Field(
         default=None, description="Passes over the data. Give it instead of `steps`."
     )
-    global_batch_size: Size = Field(
+    global_batch_size: Annotated[Size, Field(le=MAX_BATCH)] = Field(
         default=256,
         description="Sequences (sft, dpo: examples) per step, whatever the number of ranks.",
     )
@@ -169,7 +195,8 @@ class Train(Section):
     )
     eval_every: Count = Field(
         default=0,
-        description="Steps between evaluations on `data.eval_path`; 0 is at the end only.",
+        description="Steps between evaluations on held-out data. 0 is at the end only, or under "
+        "`checkpoint.keep_best` every `checkpoint.every` steps.",
     )
     max_skipped_steps: Size = Field(
         default=10, description="The run stops after this many non-finite gradients in a row."
@@ -188,9 +215,7 @@ class Train(Section):
 
 
 class Optim(Section):
-    lr: Annotated[float, Field(ge=0)] = Field(
-        default=3e-4, description="AdamW's peak learning rate."
-    )
+    lr: Scale = Field(default=3e-4, description="AdamW's peak learning rate.")
     warmup_steps: Count = Field(
         default=0, description="Steps over which the rate rises linearly to `lr`."
     )
@@ -213,8 +238,8 @@ class Optim(Section):
         default=0.1, description="The rate at the end of the decay, as a share of `lr`."
     )
     betas: tuple[Fraction, Fraction] = Field(default=(0.9, 0.95), description="AdamW's betas.")
-    eps: Annotated[float, Field(gt=0)] = Field(default=1e-8, description="AdamW's epsilon.")
-    weight_decay: Annotated[float, Field(ge=0)] = Field(
+    eps: Annotated[Scale, Field(gt=0)] = Field(default=1e-8, description="AdamW's epsilon.")
+    weight_decay: Scale = Field(
         default=0.1, description="Decoupled weight decay on matrices. Norms and biases have none."
     )
     max_grad_norm: Annotated[float, Field(gt=0)] | None = Field(
@@ -237,7 +262,7 @@ class Sharding(Section):
     offload: bool = Field(
         default=False, description="Keep shards and optimizer state in host memory."
     )
-    memory_budget: ByteSize = Field(
+    memory_budget: Annotated[ByteSize, Field(ge=0, lt=2**63)] = Field(
         default=ByteSize(0),
         description="Extra memory per rank, such as `8GiB`, for prefetching deeper and keeping "
         "blocks gathered.",
@@ -257,8 +282,10 @@ class Sharding(Section):
 
 
 class Lora(Section):
-    rank: Size = Field(default=16, description="The rank of each adapter.")
-    alpha: Annotated[float, Field(gt=0)] = Field(
+    rank: Annotated[Size, Field(le=2**20)] = Field(
+        default=16, description="The rank of each adapter."
+    )
+    alpha: Annotated[Scale, Field(gt=0)] = Field(
         default=32, description="An adapter's output is scaled by `alpha / rank`."
     )
     dropout: Fraction = Field(default=0, description="Dropout on an adapter's input.")
@@ -275,7 +302,7 @@ class Lora(Section):
 
 
 class Dpo(Section):
-    beta: Annotated[float, Field(gt=0)] = Field(
+    beta: Annotated[Scale, Field(gt=0)] = Field(
         default=0.1, description="How strongly the policy is held to the reference."
     )
 
@@ -295,9 +322,14 @@ class Checkpoint(Section):
     keep_best: bool = Field(
         default=False, description="Also save and keep the step with the lowest held-out loss."
     )
-    dir: Text | None = Field(
+    dir: Folder | None = Field(
         default=None,
         description="The folder for checkpoints. The default is `<output_dir>/checkpoints`.",
+    )
+    resume_from: Size | None = Field(
+        default=None,
+        description="Go back to the checkpoint of this step, as `--resume-from` does. Later ones "
+        "are set aside.",
     )
 
 
@@ -322,7 +354,7 @@ class Recipe(Section):
         default="pretrain",
         description="Pre-training, supervised fine-tuning or preference alignment.",
     )
-    output_dir: Text = Field(
+    output_dir: Folder = Field(
         default="runs/default",
         description="The folder for metrics and checkpoints, from which the run resumes. The "
         "default is `runs/` and the recipe's name.",
@@ -344,9 +376,24 @@ class Recipe(Section):
     def objective_class(self) -> "type[Objective]":
         return objective_class(self.objective)
 
+    @property
+    def evaluates(self) -> bool:
+        return bool(self.data.eval_path or self.data.eval_fraction)
+
     def to_yaml(self, *, defaults: bool = True) -> str:
         """Text that `load_recipe` reads back as this recipe, with or without unset keys."""
-        return dump(self.model_dump(mode="json", exclude_unset=not defaults))
+        values = self.model_dump(mode="json", exclude_unset=not defaults)
+        for section, usual, other in ALTERNATIVES:
+            if values.get(section, {}).get(other) is not None:
+                values[section].pop(usual, None)
+        return dump(values)
+
+    def shareable(self) -> Self:
+        """This recipe with no password, for whatever is stored or shown."""
+        if not (uri := self.tracking.uri):
+            return self
+        tracking = self.tracking.model_copy(update={"uri": without_password(uri)})
+        return self.model_copy(update={"tracking": tracking})
 
     def check_ranks(self, world_size: int) -> None:
         """Raises UsageError if the recipe cannot run on this many ranks."""

@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from yafsdp.errors import UsageError
+from yafsdp.training.credentials import without_password
 
 MAX_BYTES = 1 << 20
 MAX_VALUES = 100_000  # after aliases are expanded
@@ -20,22 +21,28 @@ _FREE_FORM = "model.config."  # The schema has no types for the values under thi
 _TAG = "tag:yaml.org,2002:"
 
 
+def _read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}") from None
+    if len(content) > MAX_BYTES:
+        raise UsageError(f"{path}: a recipe is a YAML file of at most 1 MiB")
+    return content
+
+
 class RecipeText:
     """`values` holds nested dicts, lists, text and None."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, content: str | None = None) -> None:
+        """Reads `path`, unless its `content` is given."""
         self._path = path
         self._places: dict[str, str] = {}
         self._count = 0
         self._in_file = True
-        try:
-            with path.open("rb") as file:
-                content = file.read(MAX_BYTES + 1)
-        except OSError as error:
-            raise UsageError(f"{path}: {error.strerror}") from None
-        if len(content) > MAX_BYTES:
-            raise UsageError(f"{path}: a recipe is a YAML file of at most 1 MiB")
-        values = self._parse(content, "")
+        self._overrides: dict[str, int] = {}
+        values = self._parse(_read(path) if content is None else content, "")
         if not isinstance(values, dict):
             raise UsageError(f"{path}: a recipe is a YAML mapping with keys such as model and data")
         self.values: dict[str, Any] = values
@@ -47,12 +54,17 @@ class RecipeText:
             key = key.rpartition(".")[0]
         return self._places.get(key, str(self._path))
 
+    def override_number(self, key: str) -> int:
+        """Which override last set `key`, counted from 1. It is 0 if none did."""
+        return self._overrides.get(key, 0)
+
     def override(self, assignment: str) -> None:
         """Applies one `dotted.key=value`."""
         key, equals, text = assignment.partition("=")
         *parents, leaf = parts = key.split(".")
         if not equals or not all(parts) or len(parts) > MAX_DEPTH:
-            raise UsageError(f"{assignment!r}: an override is written key=value: optim.lr=1e-4")
+            shown = without_password(assignment)
+            raise UsageError(f"{shown!r}: an override is written key=value: optim.lr=1e-4")
         section = self.values
         for part in parents:
             if not isinstance(section.get(part), dict):
@@ -62,6 +74,9 @@ class RecipeText:
             value = self._parse(text, key)
         else:
             value = None if text in ("", "null", "~") else text
+        inner = [f"{key}.{name}" for name in value] if isinstance(value, dict) else []
+        number = 1 + max(self._overrides.values(), default=0)
+        self._overrides |= dict.fromkeys([key, *inner], number)
         if (
             not parents
             and value

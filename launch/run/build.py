@@ -1,6 +1,7 @@
 """From a recipe to the live parts of a rank: sharded models, optimizer, schedule and objective."""
 
 import dataclasses
+import math
 
 import torch
 
@@ -90,7 +91,12 @@ def optimizer(recipe: Recipe, model: torch.nn.Module) -> AdamW:
 def lr_schedule(recipe: Recipe) -> LRSchedule:
     optim = recipe.optim
     decay_steps = optim.decay_steps or recipe.train.steps
-    return LRSchedule(optim.lr, optim.warmup_steps, decay_steps, optim.schedule, optim.min_lr_ratio)
+    warmup = optim.warmup_steps
+    if optim.warmup_ratio is not None:
+        warmup = math.ceil(round(optim.warmup_ratio * decay_steps, 9))
+    return LRSchedule(
+        optim.lr, warmup, decay_steps, optim.schedule, optim.min_lr_ratio, optim.decay_ratio
+    )
 
 
 def objective(recipe: Recipe, reference: LanguageModel | None) -> Objective:

@@ -1,28 +1,19 @@
 """Checks and prepares a job before any rank starts: its model, its data, and any resume."""
 
 import json
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from yafsdp import checkpoint, data, models
-from yafsdp.errors import UsageError
+from yafsdp import data, models
 from yafsdp.launch.recipe import specs
 from yafsdp.launch.recipe.schema import Recipe
+from yafsdp.launch.run import resume
 from yafsdp.launch.run.corpora import prepare_corpora
+from yafsdp.launch.run.identity import Identity, weights_identity
 
-# Entries of config.json that say how it was saved or is served, and not what the model computes.
-_INCIDENTAL = {
-    "_name_or_path",
-    "architectures",
-    "bos_token_id",
-    "dtype",
-    "eos_token_id",
-    "pad_token_id",
-    "torch_dtype",
-    "transformers_version",
-    "use_cache",
-}
+RECIPE_FILE = "resolved-recipe.yaml"
 
 
 @dataclass(frozen=True)
@@ -31,6 +22,7 @@ class Job:
     spec: models.ModelSpec
     corpus: data.Corpus
     held_out: data.Corpus | None
+    start_weights: Identity | None = None  # It identifies the weights in `model.path`.
 
     @property
     def run_dir(self) -> Path:
@@ -43,6 +35,7 @@ class Job:
                 "recipe": self.recipe.model_dump(mode="json"),
                 "spec": [self.spec.hf_config, self.spec.source],
                 "corpora": [corpus.manifest for corpus in corpora],
+                "start_weights": self.start_weights,
             }
         )
 
@@ -51,47 +44,19 @@ class Job:
         job = json.loads(text)
         corpus, *held_out = map(data.Corpus, job["corpora"])
         recipe, spec = Recipe.model_validate(job["recipe"]), models.from_hf_config(*job["spec"])
-        return cls(recipe, spec, corpus, held_out[0] if held_out else None)
+        return cls(recipe, spec, corpus, held_out[0] if held_out else None, job["start_weights"])
 
 
-def last_checkpoint(recipe: Recipe) -> checkpoint.Manifest | None:
-    return checkpoint.peek(specs.run_dir(recipe) / "checkpoints")
-
-
-def fixed_settings(recipe: Recipe, spec: models.ModelSpec) -> dict[str, Any]:
-    """What a resume may not change, besides the data, by the names that the user knows."""
-    config = {key: value for key, value in spec.hf_config.items() if key not in _INCIDENTAL}
-    lora = recipe.lora and {
-        "lora.rank": recipe.lora.rank,
-        "lora.alpha": recipe.lora.alpha,
-        "lora.targets": sorted(recipe.lora.targets),
-    }
-    settings = {
-        "objective": recipe.objective,
-        "train.seed": recipe.train.seed,
-        **(lora or {}),
-        **{f"model.config.{key}": value for key, value in config.items()},
-    }
-    return dict(json.loads(json.dumps(settings)))  # These are the values as JSON gives them back.
-
-
-def check_resume(
-    meta: dict[str, Any], recipe: Recipe, spec: models.ModelSpec, corpus: data.Corpus | None
-) -> None:
-    """Raises UsageError, naming what changed, unless this is the run that stored `meta`."""
-    if not {"fixed", "data", "position"} <= meta.keys():
-        raise UsageError(f"output_dir: `yafsdp train` did not write {recipe.output_dir}")
-    before, now = meta["fixed"], fixed_settings(recipe, spec)
-    changes = [
-        f"{name} was {json.dumps(before.get(name))} and is now {json.dumps(now.get(name))}"
-        for name in before | now
-        if before.get(name) != now.get(name)
-    ]
-    if changes := changes or (corpus.changes(meta["data"]) if corpus else []):
-        raise UsageError(
-            "\n  ".join([f"{recipe.output_dir} holds another run:", *changes])
-            + "\nUndo the change to resume it, or choose another output_dir."
-        )
+def _with_steps(recipe: Recipe, corpus: data.Corpus, meta: dict[str, Any] | None) -> Recipe:
+    """Turns `train.epochs`, which counts from the start of the phase, into `train.steps`."""
+    phase, train = resume.phase_of(meta, recipe, corpus), recipe.train
+    if train.epochs is None:
+        return recipe
+    position = meta["position"] if meta else {"step": 0, "samples": 0}
+    wanted = max(1, math.ceil(round(train.epochs * corpus.epoch_samples, 6)))
+    left = phase.first_sample + wanted - position["samples"]
+    steps = position["step"] + max(0, -(-left // train.global_batch_size))
+    return recipe.model_copy(update={"train": train.model_copy(update={"steps": steps})})
 
 
 def prepare_job(recipe: Recipe, world_size: int, *, progress: bool = True) -> Job:
@@ -99,11 +64,15 @@ def prepare_job(recipe: Recipe, world_size: int, *, progress: bool = True) -> Jo
     recipe.check_ranks(world_size)
     spec = specs.model_spec(recipe)
     specs.check_model(recipe, spec)
-    if last := last_checkpoint(recipe):
-        check_resume(last.meta, recipe, spec, None)
-    _, corpus, held_out = prepare_corpora(recipe, spec.vocab_size, progress)
-    if last:
-        check_resume(last.meta, recipe, spec, corpus)
-    elif spec.source:  # Download now, so that no rank waits for the hub.
+    last = resume.last_checkpoint(recipe)
+    if meta := last.meta if last else None:
+        resume.check_model(meta, recipe, spec)
+        resume.check_weights(meta, recipe, spec)
+    resumes = meta["data"] if meta else None
+    _, corpus, held_out = prepare_corpora(recipe, spec.vocab_size, progress, resumes)
+    recipe = _with_steps(recipe, corpus, meta)
+    if meta:
+        return Job(recipe, spec, corpus, held_out, meta.get("start_weights"))
+    if spec.source:  # Download now, so that no rank waits for the hub.
         spec = models.from_hf_config(spec.hf_config, str(spec.weights_folder()))
-    return Job(recipe, spec, corpus, held_out)
+    return Job(recipe, spec, corpus, held_out, weights_identity(recipe, spec))

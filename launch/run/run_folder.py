@@ -1,20 +1,35 @@
 """Locks a run's folder, writes its files and starts its tracking. One process does this."""
 
 import contextlib
+import logging
 import os
+import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from yafsdp import checkpoint
+from yafsdp.checkpoint.commit import set_aside
+from yafsdp.checkpoint.manifest import step_folders
 from yafsdp.errors import EXIT_FAILED, EXIT_RESUME, JobError, UsageError
+from yafsdp.launch.recipe import specs
+from yafsdp.launch.recipe.review import idle_settings
 from yafsdp.launch.recipe.schema import Recipe
-from yafsdp.launch.run.job import Job, last_checkpoint
-from yafsdp.launch.run.start import write_model_files
+from yafsdp.launch.run.job import RECIPE_FILE, Job
+from yafsdp.launch.run.resume import (
+    changed_keys,
+    checkpoint_dir,
+    default_checkpoint_dir,
+    last_checkpoint,
+    phase_of,
+)
+from yafsdp.launch.run.start import start_warnings, write_model_files
 from yafsdp.launch.run.tracked import tracker_for
 from yafsdp.training.metrics import METRICS_FILE
-from yafsdp.training.tracking import TRACKING_FILE, without_password
+from yafsdp.training.tracking import TRACKING_FILE
 
-RECIPE_FILE = "resolved-recipe.yaml"
+logger = logging.getLogger(__name__)
+
 _STATUS = {0: "FINISHED", EXIT_RESUME: "KILLED"}
 
 
@@ -25,7 +40,7 @@ def is_finished(recipe: Recipe) -> bool:
 
 def _write_files(job: Job) -> None:
     """Records the recipe, and for a run with no checkpoint yet what an export will need."""
-    folder, text = job.run_dir, without_password(job.recipe.to_yaml())
+    folder, text = job.run_dir, job.recipe.shareable().to_yaml()
     record, fresh = folder / RECIPE_FILE, last_checkpoint(job.recipe) is None
     if fresh and not record.exists():
         for name in ("model", METRICS_FILE):
@@ -40,23 +55,54 @@ def _write_files(job: Job) -> None:
             if record.exists() and record.read_text("utf-8") != text:
                 (folder / TRACKING_FILE).unlink(missing_ok=True)  # A new recipe is a new run.
         record.write_text(text, "utf-8")
+        _link_checkpoints(job.recipe)
+        _go_back(job)
     except OSError as error:
-        raise JobError(f"cannot write {record}: {error.strerror}") from None
-    if fresh:
+        raise JobError(f"cannot write {error.filename or record}: {error.strerror}") from None
+    if fresh or not (folder / "model").exists():
         write_model_files(job.recipe, job.spec, job.corpus)
 
 
-def _lock(job: Job, stack: contextlib.ExitStack, wait_for_lock: bool) -> None:
+def _link_checkpoints(recipe: Recipe) -> None:
+    """Links `<output_dir>/checkpoints` to `checkpoint.dir`, for the commands that read a run."""
+    link, folder = default_checkpoint_dir(recipe), checkpoint_dir(recipe)
+    if link.resolve() != folder.resolve():
+        if link.is_symlink():
+            link.unlink()
+        elif link.exists():
+            link.rmdir()
+        link.symlink_to(folder)
+
+
+def _go_back(job: Job) -> None:
+    """Sets aside the checkpoints after `--resume-from`, newest first, each with the metrics."""
+    start = last_checkpoint(job.recipe)
+    if start is None or start.step != job.recipe.checkpoint.resume_from:
+        return
+    for step, path in step_folders(start.path.parent).items():
+        if step > start.step:
+            aside = set_aside(path, "abandoned")
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copyfile(job.run_dir / METRICS_FILE, aside / METRICS_FILE)
+            print(f"moved {path} to {aside.name}; delete it to free its space")
+
+
+def _folders(recipe: Recipe) -> Iterable[Path]:
+    elsewhere = [checkpoint_dir(recipe)] if recipe.checkpoint.dir else []
+    return {folder.resolve(): folder for folder in (specs.run_dir(recipe), *elsewhere)}.values()
+
+
+def _lock(job: Job, folder: Path, stack: contextlib.ExitStack, wait_for_lock: bool) -> None:
     try:
-        stack.enter_context(checkpoint.lock_run(job.run_dir))
+        stack.enter_context(checkpoint.lock_run(folder))
     except checkpoint.CheckpointError as busy:
-        if not (wait_for_lock and os.access(job.run_dir, os.W_OK)):
+        if not (wait_for_lock and os.access(folder, os.W_OK)):
             raise
         # The holder may be this node's own predecessor, still saving or not yet known to be dead.
         wait_s = job.recipe.train.join_timeout_s
         print(f"waiting up to {wait_s:g} s: {busy}", file=sys.stderr, flush=True)
         try:
-            stack.enter_context(checkpoint.lock_run(job.run_dir, wait_s))
+            stack.enter_context(checkpoint.lock_run(folder, wait_s))
         except checkpoint.CheckpointError as still_busy:
             raise JobError(str(still_busy)) from None
 
@@ -71,8 +117,10 @@ class ExitStatus:
 def owned(job: Job, world_size: int, *, wait_for_lock: bool = False) -> Iterator[ExitStatus]:
     """Holds the run's folder and tracks the run. `wait_for_lock` waits for a holder to go."""
     with contextlib.ExitStack() as stack:
-        _lock(job, stack, wait_for_lock)
+        for folder in _folders(job.recipe):
+            _lock(job, folder, stack, wait_for_lock)
         finished, status = is_finished(job.recipe), ExitStatus()
+        _print_changes(job, finished)
         if not finished:
             _write_files(job)
             _print_summary(job)
@@ -85,12 +133,33 @@ def owned(job: Job, world_size: int, *, wait_for_lock: bool = False) -> Iterator
         yield status
 
 
+def _print_changes(job: Job, finished: bool) -> None:
+    last = last_checkpoint(job.recipe)
+    changes = changed_keys(last.meta, job.recipe) if last else []
+    if finished:
+        key = "train.epochs" if job.recipe.train.epochs else "train.steps"
+        print(f"{job.run_dir} has finished its steps; raise {key} to continue it", flush=True)
+    if finished and changes:
+        title = "nothing was trained with these changes; for a new run, choose another output_dir:"
+        logger.warning("%s", "\n  ".join([title, *changes]))
+    elif last and changes:
+        print("\n  ".join([f"changed since step {last.step}:", *changes]))
+
+
 def _print_summary(job: Job) -> None:
+    for line in idle_settings(job.recipe):
+        logger.warning("%s", line)
+    if epochs := job.recipe.train.epochs:
+        print(f"train.epochs: {epochs:g} ends at step {job.recipe.train.steps:,}")
     for note in job.spec.notes:
         print(f"note: {note}")
     ids = job.spec.vocab_size
     if not (job.recipe.data.tokenizer or job.recipe.model.path) and ids > 4096:
         print(f"note: data.tokenizer is not set, so a model of {ids:,} ids reads bytes")
-    for corpus in filter(None, (job.corpus, job.held_out)):
+    last = last_checkpoint(job.recipe)
+    phase = phase_of(last.meta if last else None, job.recipe, job.corpus)
+    for corpus in filter(None, (phase.of(job.corpus), job.held_out)):
         print("\n".join(corpus.summary()))
     sys.stdout.flush()
+    for line in [] if last else start_warnings(job.recipe, job.spec, job.corpus):
+        logger.warning("%s", line)

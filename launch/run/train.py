@@ -1,25 +1,31 @@
 """A rank's part of a run: build, resume or start anew, train, save."""
 
 import contextlib
-import dataclasses
 import logging
+import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
 from yafsdp import checkpoint, data
+from yafsdp.data.corpus import numbered
 from yafsdp.errors import EXIT_RESUME, JobError
-from yafsdp.launch.run import build, plans
-from yafsdp.launch.run.job import Job, check_resume, fixed_settings
+from yafsdp.launch.recipe.schema import MAX_BATCH
+from yafsdp.launch.run import build, plans, resume
+from yafsdp.launch.run.job import Job
+from yafsdp.launch.run.same_job import check_same_job
+from yafsdp.launch.run.saver import RunSaver, checkpointer_for
 from yafsdp.launch.run.start import fill_fresh
 from yafsdp.parallel.dims import ParallelDims
-from yafsdp.training.errors import TrainingError
+from yafsdp.training import divergence
+from yafsdp.training.errors import DivergenceError, TrainingError
 from yafsdp.training.loop import Cadence, Trainer
 from yafsdp.training.meters import Position
-from yafsdp.training.tracking import without_password
+from yafsdp.training.stopping import StopVote
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -63,11 +69,7 @@ class Run:
     def __init__(self, job: Job, dims: ParallelDims) -> None:
         self.job, self.dims = job, dims
         recipe, device = job.recipe, dims.device
-        self.checkpointer = checkpoint.Checkpointer(
-            job.run_dir / "checkpoints",
-            keep=recipe.checkpoint.keep,
-            timeout_s=recipe.train.timeout_s,
-        )
+        self.checkpointer = checkpointer_for(recipe)
         newest = self.checkpointer.newest()
         self.model, self.reference = build.sharded_model(recipe, job.spec, dims), None
         if build.needs_reference(recipe):
@@ -82,8 +84,24 @@ class Run:
             reference=self.reference.hf_parameters() if self.reference else None,
         )
         self.position = Position(**newest.meta["position"]) if newest else Position()
+        self.phase = resume.phase_of(newest.meta if newest else None, recipe, job.corpus)
+        self.corpus = self.phase.of(job.corpus)
+        same_data = newest and self.position.samples > self.phase.first_sample
+        lowest = newest.meta.get("lowest_loss") if newest and same_data else None
+        self.objective = build.objective(recipe, self.reference)
+        self.saver = RunSaver(
+            job=job,
+            dims=dims,
+            checkpointer=self.checkpointer,
+            state=self.state,
+            position=self.position,
+            phase=self.phase,
+            corpus=self.corpus,
+            probe_loss=self._probe_loss,
+            lowest_loss=math.inf if lowest is None else lowest,
+        )
         if newest:
-            check_resume(newest.meta, recipe, job.spec, job.corpus)
+            resume.check_model(newest.meta, recipe, job.spec)
             newest.load(self.state)
         else:
             for model in filter(None, (self.model, self.reference)):
@@ -93,35 +111,22 @@ class Run:
         if newest:
             newest.restore_random_state()
 
-    def save(self, position: Position) -> None:
-        job = self.job
-        meta = {
-            "position": dataclasses.asdict(position),
-            "fixed": fixed_settings(job.recipe, job.spec),
-            "data": job.corpus.fingerprint,
-            "recipe": without_password(job.recipe.to_yaml()),
-            "ranks": self.dims.world_size,
-        }
-        self.checkpointer.save(position.step, self.state, meta)
-
     def trainer(self, loader: data.Loader) -> Trainer:
-        recipe, held_out = self.job.recipe, self.job.held_out
-        train = recipe.train
+        recipe = self.job.recipe
+        train, saves = recipe.train, recipe.checkpoint
         return Trainer(
             model=self.model,
             optimizer=self.optimizer,
-            objective=build.objective(recipe, self.reference),
+            objective=self.objective,
             learning_rate=build.lr_schedule(recipe),
             data=loader,
-            held_out=(lambda: data.eval_batches(held_out, **self._data_split()))
-            if held_out
-            else None,
-            save=self.save,
+            held_out=self._held_out if self.job.held_out else None,
+            saver=self.saver,
             cadence=Cadence(
                 train.steps,
                 train.log_every,
-                train.eval_every,
-                recipe.checkpoint.every,
+                train.eval_every or (saves.every if saves.keep_best else 0),
+                saves.every,
                 train.max_skipped_steps,
                 train.profile,
             ),
@@ -130,21 +135,39 @@ class Run:
             dims=self.dims,
             reference=self.reference,
             peak_tokens_per_s=peak_tokens_per_s(self.job, self.dims),
+            stop=StopVote(saves.every_minutes and 60 * saves.every_minutes),
         )
 
+    def _held_out(self) -> dict[str, Iterable[data.Batch]]:
+        corpus = self.job.held_out
+        assert corpus
+        # MLflow allows only some characters in a metric's name.
+        names = [
+            re.sub(r"[^\w-]+", "_", Path(name).name or name)[:200] for name, _ in corpus.sources
+        ]
+        return {
+            name.replace(" #", "."): data.eval_batches(corpus, source=index, **self._data_split())
+            for index, name in enumerate(numbered(names))
+        }
+
+    def _probe_loss(self) -> float:
+        with contextlib.closing(self._loader(divergence.PROBE_SAMPLES, 0)) as loader:
+            batches = next(loader).batches
+        return divergence.probe_loss(self.model, self.objective, batches, self.dims.device)
+
     def loader(self) -> data.Loader:
-        train = self.job.recipe.train
+        start = self.position.samples - self.phase.first_sample
+        return self._loader(self.job.recipe.train.global_batch_size, start)
+
+    def _loader(self, batch: int, start: int) -> data.Loader:
+        seed, split = self.job.recipe.train.seed, self._data_split()
         return data.Loader(
-            self.job.corpus,
-            seed=train.seed,
-            global_batch_size=train.global_batch_size,
-            start_sample=self.position.samples,
-            **self._data_split(),
+            self.corpus, seed=seed, global_batch_size=batch, start_sample=start, **split
         )
 
     def _data_split(self) -> dict[str, int]:
         return {
-            "micro_batch_size": self.job.recipe.train.micro_batch_size,
+            "micro_batch_size": min(self.job.recipe.train.micro_batch_size, MAX_BATCH),
             "rank": self.dims.data_parallel_rank,
             "world_size": self.dims.data_parallel_size,
         }
@@ -173,9 +196,14 @@ class Run:
             trainer = self.trainer(loader)
             with trainer.stop.on_signals():
                 try:
+                    self.saver.begin()
                     trainer.run()
-                except (TrainingError, data.DataError):
-                    self.checkpointer.wait()  # It has its own group, which the error spares.
+                except (TrainingError, data.DataError) as error:
+                    # The checkpointer has its own group, which the error spares.
+                    with contextlib.suppress(checkpoint.SaveError):  # It was logged.
+                        self.checkpointer.wait()
+                    if isinstance(error, DivergenceError):
+                        raise DivergenceError(f"{error} {self.saver.way_back()}") from None
                     raise
                 self.checkpointer.close()
         if position.step >= steps:
@@ -193,6 +221,7 @@ def _is_timeout(error: BaseException) -> bool:
 
 def train(job: Job, device: torch.device) -> int:
     """Every rank calls this, in a process group."""
+    check_same_job(job)
     dims = build.parallel_dims(job.recipe, device)
     if dims.nodes > 1:
         from yafsdp.launch.doctor.checks import check_job

@@ -29,6 +29,7 @@ from yafsdp.checkpoint import (
     storage,
     training_state,
 )
+from yafsdp.checkpoint.errors import ReadError
 from yafsdp.checkpoint.planner import SavePlanner
 
 FROZEN = nn.Parameter(torch.arange(500.0), requires_grad=False)
@@ -138,6 +139,48 @@ def test_damage_to_any_file_is_found(tmp_path, caplog, damage):
         caplog.clear()
         assert resumed_step(folder) == peek(folder).step == open_checkpoint(folder).step == 2
         assert str(folder / "step-4" / ("" if file == "manifest.json" else file)) in caplog.text
+
+
+class StaleOnce:
+    """A file whose read fails if `faults` still has an entry."""
+
+    def __init__(self, file, faults):
+        self.seek, self.tell, self.close = file.seek, file.tell, file.close
+        self._file, self._faults = file, faults
+
+    def readinto(self, buffer):
+        count = self._file.readinto(buffer)
+        if next(self._faults):
+            raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+        return count
+
+
+def test_a_failed_read_is_repeated_and_never_taken_for_damage(tmp_path, monkeypatch, caplog):
+    save(tmp_path, 2, 4)
+    faults, real_open = itertools.cycle([True, False]), Path.open
+    monkeypatch.setattr(storage, "READ_PAUSES_S", (0,))
+    monkeypatch.setattr(Path, "open", lambda *args: StaleOnce(real_open(*args), faults))
+    assert resumed_step(tmp_path) == peek(tmp_path).step == 4 and not caplog.text
+    faults = itertools.repeat(True)
+    for look in (resumed_step, peek, open_checkpoint):
+        with pytest.raises(ReadError, match=r"step-4.*Stale file handle"):
+            look(tmp_path)
+    monkeypatch.setattr(os, "listdir", Mock(side_effect=PermissionError(errno.EACCES, "denied")))
+    with pytest.raises(ReadError, match="denied"):
+        peek(tmp_path)
+
+
+@pytest.mark.parametrize("failing", range(len(FILES) + 3))
+def test_a_save_is_repeated_whichever_sync_fails(tmp_path, monkeypatch, failing):
+    calls = itertools.count()
+
+    def fsync(_):
+        if next(calls) == failing:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    Checkpointer(tmp_path, keep=1, retry_after_s=[0]).save(1, state(1), {"step": 1}, blocking=True)
+    assert next(calls) > failing and resumed_step(tmp_path) == 1
 
 
 def test_no_changed_manifest_gives_a_wrong_state_or_a_crash(tmp_path):

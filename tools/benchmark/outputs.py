@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from yafsdp.launch.recipe.schema import Tracking
-from yafsdp.training.tracking import MLFLOW_DEFAULTS, local_uri, without_password
+from yafsdp.training.credentials import without_password
+from yafsdp.training.tracking import MLFLOW_DEFAULTS, local_uri
 
 _MLFLOW_BATCH = 1000
 

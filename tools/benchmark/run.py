@@ -26,7 +26,7 @@ from yafsdp.launch.recipe import specs
 from yafsdp.launch.recipe.loading import load_recipe
 from yafsdp.launch.recipe.schema import Recipe
 from yafsdp.launch.run import build
-from yafsdp.training.tracking import without_password
+from yafsdp.training.credentials import without_password
 
 DEFAULT_RECIPE = Path(__file__).parents[1] / "benchmark.yaml"
 

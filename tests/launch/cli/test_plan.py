@@ -10,6 +10,7 @@ from yafsdp.launch import cli
 from yafsdp.launch.process import hardware
 from yafsdp.launch.recipe.loading import load_recipe, shipped_recipes
 from yafsdp.launch.run import plans
+from yafsdp.models import preset
 from yafsdp.planning import GPUS
 
 GIB = 2**30
@@ -198,3 +199,13 @@ def test_an_out_of_memory_error_that_was_not_predicted_still_gets_a_change(plan)
     before, after = (plan("llama3-8b-sft --gpus 8", keys) for keys in ("", keys_in(advice)))
     assert "was predicted to fit" in advice
     assert 0.8 < after["tensor_bytes"] / before["tensor_bytes"] < 0.87
+
+
+def test_a_bare_preset_or_model_folder_is_planned_with_the_defaults(run, plan, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(preset("tiny").hf_config))
+    (tmp_path / "mine.yaml").write_text("model: {name: tiny}")
+    names = tmp_path / "mine.yaml", "tiny", tmp_path
+    by_recipe, *others = (plan(f"{name} data.seq_len=64 --gpus 2") for name in names)
+    assert others == [by_recipe, by_recipe]
+    code, output = run("llama3-9b")
+    assert code == 2 and "llama3-8b-sft" in output and "tiny" in output

@@ -1,6 +1,7 @@
 """`yafsdp train` as a user runs it: real processes, signals and MLflow."""
 
 import contextlib
+import importlib.metadata
 import json
 import os
 import pty
@@ -14,8 +15,14 @@ import pytest
 from tests.launch.processes import YAFSDP, Command, free_port, is_gone, wait_for
 from tests.training.runs import metrics, small_overrides, small_recipe, train
 from tests.training.test_tracking import only_run
+from yafsdp.checkpoint import peek
 from yafsdp.launch import cli
 from yafsdp.training import tracking
+
+SYSTEM_METRICS = {
+    "MLFLOW_ENABLE_SYSTEM_METRICS_LOGGING": "true",
+    "MLFLOW_SYSTEM_METRICS_SAMPLING_INTERVAL": "0.5",
+}
 
 
 @pytest.fixture(autouse=True)
@@ -43,7 +50,7 @@ def test_the_demo_learns_survives_a_signal_and_is_read_back_from_mlflow(tmp_path
         os.killpg(first.process.pid, signal.SIGINT)
         assert "run the same command to resume" in first.expect(75)
     assert len(family) >= 2 and all(map(is_gone, family))
-    with Command(argv, tmp_path / "second.log") as second:
+    with Command(argv, tmp_path / "second.log", **SYSTEM_METRICS) as second:
         output = second.expect(0)
     assert "resuming from step" in output
     assert "warning" not in (first.output + output).lower() and "\x1b" not in output
@@ -56,6 +63,11 @@ def test_the_demo_learns_survives_a_signal_and_is_read_back_from_mlflow(tmp_path
     assert {"lr", "grad_norm", "tokens_per_s", "peak_memory_bytes"} <= set(run.data.metrics)
     assert (run.data.params["optim.lr"], run.data.params["ranks"]) == ("0.003", "2")
     assert "version.torch" in run.data.params
+    (artifact,) = (tmp_path / "runs/demo/mlartifacts").rglob("*.yaml")
+    assert artifact.read_text() == (tmp_path / "runs/demo/resolved-recipe.yaml").read_text()
+    assert "system/cpu_utilization_percentage" in run.data.metrics
+    (given,) = run.inputs.dataset_inputs
+    assert (given.dataset.name, given.tags[0].value) == ("builtin:python-stdlib", "training")
 
 
 def run_here(monkeypatch, capsys, *argv):
@@ -87,6 +99,10 @@ def run_here(monkeypatch, capsys, *argv):
         ("data.eval_path=absent.jsonl", "data.eval_path"),
         ("train.global_batch_size=5", "train.global_batch_size"),
         ("output_dir=empty.txt", "empty.txt"),
+        ("output_dir=s3://bucket/run", "checkpoint.dir"),
+        ("checkpoint.keep_best=true", "needs held-out data"),
+        ("checkpoint.resume_from=3", "no checkpoint of step 3"),
+        ("train={steps: 3, epochs: 1}", "train.steps or train.epochs"),
     ],
 )
 def test_a_mistake_exits_2_before_any_rank_starts(tmp_path, monkeypatch, capsys, mistake, named):
@@ -98,11 +114,39 @@ def test_a_mistake_exits_2_before_any_rank_starts(tmp_path, monkeypatch, capsys,
     assert output.err.count("error: ") == 1 and named in output.err.partition("error: ")[2]
 
 
-def test_a_finished_run_starts_no_rank(ranks, tmp_path, monkeypatch, capsys):
+def test_a_finished_run_starts_no_rank(ranks, tmp_path, monkeypatch, capsys, caplog):
     train(ranks, 2, small_recipe(tmp_path))
     argv = ["train", "demo", "model.name=tiny", *small_overrides(tmp_path), "--nproc", 2]
     code, output = run_here(monkeypatch, capsys, *argv)
-    assert code == 0 and "raise train.steps" in output.out
+    assert code == 0 and "raise train.steps" in output.out and not caplog.text
+    assert run_here(monkeypatch, capsys, *argv, "optim.lr=0.5")[0] == 0
+    assert "optim.lr was 0.01 and is now 0.5" in caplog.text
+
+
+def test_the_version(monkeypatch, capsys):
+    code, output = run_here(monkeypatch, capsys, "--version")
+    assert (code, output.out) == (0, f"yafsdp {importlib.metadata.version('yafsdp')}\n")
+
+
+def test_no_file_of_a_run_holds_a_password(ranks, tmp_path, capsys):
+    recipe = small_recipe(tmp_path, "tracking.uri=postgresql://me:hun/ter2@db/x?password=ter2")
+    output = train(ranks, 2, recipe)[1] + "".join(capsys.readouterr())
+    files = [path for path in (tmp_path / "run").rglob("*") if path.is_file()]
+    assert "ter2" not in output and not any(b"ter2" in path.read_bytes() for path in files)
+    assert "postgresql://***@db" in (tmp_path / "run/resolved-recipe.yaml").read_text()
+
+
+@pytest.mark.slow
+def test_ctrl_c_saves_although_it_also_ends_the_reader_of_the_output(tmp_path):
+    argv = [*YAFSDP, "train", "demo", "model.name=tiny", *small_overrides(tmp_path)]
+    argv += ["train.steps=1e6", "checkpoint.every=0", "--nproc", "2"]
+    pipe = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(argv, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, **pipe) as process:
+        assert any(line.startswith(b"step 2/") for line in process.stdout)
+        process.stdout.close()
+        process.send_signal(signal.SIGINT)
+    assert process.returncode == 75
+    assert peek(tmp_path / "run/checkpoints").step == logged(tmp_path / "run")[-1][0]
 
 
 @pytest.mark.slow

@@ -81,6 +81,16 @@ def test_a_killed_rank_ends_the_others(start):
     all_gone()
 
 
+@pytest.mark.parametrize(("order", "code"), [("a-75", 75), ("a-bug", 1)])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_stop_exits_with_75_only_if_the_save_worked(start, tmp_path, number, order, code):
+    launcher, _ = running(start)
+    launcher.process.send_signal(number)
+    launcher.until("is saving", 2)
+    (tmp_path / f"order-{order}").touch()
+    launcher.expect(code)
+
+
 def test_a_killed_launcher_takes_its_ranks_along(start):
     launcher, all_gone = running(start)
     launcher.process.kill()

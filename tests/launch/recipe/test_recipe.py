@@ -7,7 +7,8 @@ import pytest
 
 from tools import recipe_reference
 from yafsdp.errors import UsageError
-from yafsdp.launch.recipe.loading import load_recipe, shipped_recipes
+from yafsdp.launch.recipe.loading import load_recipe, shipped_recipes, stored_recipe
+from yafsdp.launch.recipe.review import idle_settings
 
 TEXT = """\
 # café
@@ -184,3 +185,30 @@ def test_help_loads_no_heavy_library():
     loaded = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "typer" in loaded and "train" in result.stdout
     assert not loaded & {"torch", "numpy", "transformers", "mlflow", "datasets"}
+
+
+def test_a_key_that_is_near_none_gets_the_sections_keys():
+    with pytest.raises(UsageError, match="unknown key; lora has the keys rank, alpha"):
+        load_recipe("demo", ["lora.banana=1"])
+
+
+def test_null_empties_a_list_or_a_mapping():
+    keys = ["data.eval_path", "data.columns", "model.config", "model.add_special_tokens"]
+    recipe = load_recipe("demo", ["data.eval_path=a.txt", *(f"{key}=null" for key in keys)])
+    assert recipe == load_recipe("demo").model_copy(update={"model": recipe.model})
+    assert not (recipe.model.config or recipe.model.add_special_tokens)
+
+
+def test_the_later_of_two_alternatives_wins_and_reads_back():
+    recipe = load_recipe("demo", ["train.epochs=2", "optim={warmup_ratio: 0.1}"])
+    assert (recipe.train.epochs, recipe.optim.warmup_steps) == (2, 0)
+    assert stored_recipe(recipe.to_yaml()) == recipe
+    assert load_recipe("demo", ["train.epochs=2", "train.steps=5"]).train.epochs is None
+
+
+def test_a_setting_with_no_effect_is_named():
+    assert not any(idle_settings(load_recipe(name)) for name in shipped_recipes())
+    idle = ["dpo.beta=0.2", "train.eval_every=5", "optim.decay_ratio=0.5", "sharding.group_size=2"]
+    for key in (*idle, "data.chat_template=x.jinja", "optim.warmup_steps=1e6"):
+        (line,) = idle_settings(load_recipe("demo", [key]))
+        assert key.partition("=")[0] in line

@@ -1,0 +1,144 @@
+"""Finds the checkpoint that a run goes on from, and refuses one that belongs to another run."""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from yafsdp import checkpoint, data, models
+from yafsdp.checkpoint.manifest import step_folders
+from yafsdp.errors import UsageError
+from yafsdp.launch.recipe import specs
+from yafsdp.launch.recipe.loading import stored_recipe
+from yafsdp.launch.recipe.review import differences, flat_values
+from yafsdp.launch.recipe.schema import Recipe
+from yafsdp.launch.run.identity import weights_changes
+
+# Entries of config.json that say how it was saved or is served, and not what the model computes.
+_INCIDENTAL = {
+    "_name_or_path",
+    "architectures",
+    "bos_token_id",
+    "dtype",
+    "eos_token_id",
+    "pad_token_id",
+    "torch_dtype",
+    "transformers_version",
+    "use_cache",
+}
+
+
+class Phase(NamedTuple):
+    """A stretch of a run with one mix of data. It is stored with each checkpoint."""
+
+    number: int = 1
+    first_sample: int = 0  # The run had seen this many samples when the phase began.
+    consumed: dict[str, Any] | None = None  # Each source's position at that time.
+
+    def of(self, corpus: data.Corpus) -> data.Corpus:
+        """The corpus in which each source goes on where the phase before left it."""
+        return corpus.continued(self.consumed) if self.consumed else corpus
+
+
+def default_checkpoint_dir(recipe: Recipe) -> Path:
+    return specs.run_dir(recipe) / "checkpoints"
+
+
+def checkpoint_dir(recipe: Recipe) -> Path:
+    usual = default_checkpoint_dir(recipe)
+    if not recipe.checkpoint.dir:
+        return usual
+    folder = Path(recipe.checkpoint.dir).expanduser().absolute()
+    if folder.resolve() != usual.resolve() and step_folders(usual):
+        raise UsageError(
+            f"checkpoint.dir: the run's checkpoints are in {usual.resolve()}; move them to {folder}"
+        )
+    return folder
+
+
+def changed_keys(meta: dict[str, Any], recipe: Recipe) -> list[str]:
+    """How `recipe` differs from the one that a checkpoint was saved under."""
+    with contextlib.suppress(UsageError):  # An earlier release may have allowed other values.
+        before, now = stored_recipe(meta.get("recipe", "")), stored_recipe(recipe.to_yaml())
+        return differences(flat_values(before), flat_values(now))
+    return []
+
+
+def last_checkpoint(recipe: Recipe) -> checkpoint.Manifest | None:
+    """The newest checkpoint, or that of `checkpoint.resume_from`.
+
+    A preempted job repeats its command, and must not go back a second time. So a checkpoint that
+    this very recipe has saved counts as the way on from `resume_from`.
+    """
+    folder, step = checkpoint_dir(recipe), recipe.checkpoint.resume_from
+    newest = checkpoint.peek(folder)
+    if step is None or (
+        newest
+        and newest.meta.get("resume_from") == step
+        and (not changed_keys(newest.meta, recipe))
+    ):
+        return newest
+    try:
+        return checkpoint.peek(folder, step)
+    except checkpoint.CheckpointError as error:
+        raise UsageError(f"--resume-from: {error}") from None
+
+
+def fixed_settings(recipe: Recipe, spec: models.ModelSpec) -> dict[str, Any]:
+    """What a resume may not change, besides the data, by the names that the user knows."""
+    config = {key: value for key, value in spec.hf_config.items() if key not in _INCIDENTAL}
+    lora = recipe.lora and {
+        "lora.rank": recipe.lora.rank,
+        "lora.alpha": recipe.lora.alpha,
+        "lora.targets": sorted(recipe.lora.targets),
+        "lora.train_embeddings": recipe.lora.train_embeddings or None,  # Old runs have no value.
+    }
+    settings = {
+        "objective": recipe.objective,
+        "train.seed": recipe.train.seed,
+        **(lora or {}),
+        **{f"model.config.{key}": value for key, value in config.items()},
+    }
+    return dict(json.loads(json.dumps(settings)))  # These are the values as JSON gives them back.
+
+
+def _refuse(recipe: Recipe, changes: list[str], advice: str = "") -> None:
+    if changes:
+        raise UsageError(
+            "\n  ".join([f"{recipe.output_dir} holds another run:", *changes])
+            + f"\nUndo the change to resume it, or choose another output_dir.{advice}"
+        )
+
+
+def check_model(meta: dict[str, Any], recipe: Recipe, spec: models.ModelSpec) -> None:
+    """Raises UsageError, naming what changed, unless this model is the one that stored `meta`."""
+    if not {"fixed", "data", "position"} <= meta.keys():
+        raise UsageError(f"output_dir: `yafsdp train` did not write {recipe.output_dir}")
+    _refuse(recipe, differences(meta["fixed"], fixed_settings(recipe, spec)))
+
+
+def phase_of(meta: dict[str, Any] | None, recipe: Recipe, corpus: data.Corpus) -> Phase:
+    """The phase that follows a checkpoint. Raises UsageError if its data changed unasked."""
+    number = recipe.data.phase
+    if meta is None:
+        return Phase(number)
+    stored, changes = Phase(**meta.get("phase", {})), corpus.changes(meta["data"])
+    if number < stored.number:
+        _refuse(recipe, [f"data.phase was {stored.number} and is now {number}"])
+    if meta["data"]["data.tokenizer"] != corpus.fingerprint["data.tokenizer"]:
+        _refuse(recipe, changes)
+    if number == stored.number:
+        _refuse(recipe, changes, f" To go on with other data, set data.phase={number + 1}.")
+        return stored
+    if "consumed" not in meta:
+        raise UsageError(
+            "data.phase: this checkpoint is from a release that did not store each source's "
+            "position; train one more step on the old data first"
+        )
+    return Phase(number, meta["position"]["samples"], meta["consumed"])
+
+
+def check_weights(meta: dict[str, Any], recipe: Recipe, spec: models.ModelSpec) -> None:
+    """Raises UsageError if `model.path` names other weights than the run started from."""
+    if "start_weights" in meta:  # The first release did not store them.
+        _refuse(recipe, weights_changes(meta["start_weights"], recipe, spec))
