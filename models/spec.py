@@ -13,6 +13,13 @@ from yafsdp.models.overrides import merged
 
 _MAX_CONFIG_BYTES = 8 * 2**20
 _INDEX = "model.safetensors.index.json"
+# The files of a hub model that ranks read beside its weights, and that an export hands on.
+_COMPANIONS = (
+    *("*config.json", "tokenizer*", "vocab.*", "merges.txt", "tekken.json", "*.tiktoken"),
+    *("spiece.model", "sentencepiece*", "added_tokens.json", "special_tokens_map.json"),
+    *("chat_template.*", "additional_chat_templates/*"),
+    *("LICEN[CS]E*", "NOTICE*", "README.md", "USE_POLICY*"),
+)
 
 
 @dataclass(frozen=True)
@@ -63,7 +70,7 @@ class ModelSpec:
             return folder
         if not folder.is_dir():
             # Repositories often hold the weights again in other formats and precisions.
-            folder = _download(self.source, ["*config.json", _INDEX, "model.safetensors"])
+            folder = _download(self.source, [*_COMPANIONS, _INDEX, "model.safetensors"])
             if (folder / _INDEX).is_file():
                 shards = read_json_object(folder / _INDEX, ModelError).get("weight_map", {})
                 folder = _download(self.source, sorted(set(shards.values())))

@@ -1,5 +1,6 @@
 """What a run starts from: a folder or an earlier run, with new tokens or without."""
 
+import fnmatch
 import json
 import math
 import shutil
@@ -139,17 +140,27 @@ def test_weights_are_known_by_their_values(tmp_path, monkeypatch, whole_elements
     assert changes(stored, recipe) == []
 
 
-def test_an_unchanged_hub_id_downloads_no_weights(tmp_path, monkeypatch):
+def test_a_hub_model_comes_with_its_companions_and_only_once(tmp_path, monkeypatch):
     base_model(tmp_path)
-    asked = []
+    for name in ("LICENSE", "pytorch_model.bin"):
+        (tmp_path / "base" / name).touch()
+    snapshot, asked = tmp_path / "snapshot", []
+    snapshot.mkdir()
 
     def download(hub_id, allow_patterns):
         asked.extend(allow_patterns)
-        return tmp_path / "base"
+        for path in (tmp_path / "base").iterdir():
+            if any(fnmatch.fnmatch(path.name, pattern) for pattern in allow_patterns):
+                shutil.copy(path, snapshot)
+        return snapshot
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     recipe = recipe_for(tmp_path, "sft", "model.path=owner/model")
     stored = identity(recipe)
+    left = {
+        path.name for path in (tmp_path / "base").iterdir() if not (snapshot / path.name).exists()
+    }
+    assert left == {"pytorch_model.bin"}
     asked.clear()
     assert changes(stored, recipe) == []
     assert asked == ["config.json"]
