@@ -2,11 +2,13 @@
 
 import filecmp
 import fnmatch
+import itertools
 import json
 import logging
+import os
 import re
 import shutil
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,16 +23,11 @@ _WEIGHTS = re.compile(
 )
 # A tokenizer's files, by what would make them stale.
 _VOCABULARY = (
-    "*.model",
-    "*.model.v*",
-    "*.spm",
-    "*.tiktoken",
-    "vocab.*",
-    "merges.txt",
-    "tekken.json",
+    *("tokenizer.model", "tokenizer.model.v*", "spiece.model", "sentencepiece*.model"),
+    *("*.tiktoken", "tiktoken.model", "tekken.json", "vocab.json", "vocab.txt", "merges.txt"),
 )
 _TOKENS = ("added_tokens.json", "special_tokens_map.json")
-_TEMPLATES = ("chat_template.*", "additional_chat_templates")
+_TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates")
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", *_VOCABULARY, *_TOKENS, *_TEMPLATES)
 
 
@@ -73,23 +70,29 @@ def copy_companions(source: Path, files: Path, reserved: Collection[str]) -> Non
         copy(path, files)
 
 
-def _files_in(path: Path) -> list[Path]:
-    return [file for file in [path, *sorted(path.rglob("*"))] if file.is_file()]
+def _files_in(path: Path) -> Iterator[Path]:
+    return filter(Path.is_file, itertools.chain([path], path.rglob("*")))
 
 
 def _is_companion(path: Path, files: Path) -> bool:
     """A folder counts as one thing, so one that holds weights is left out whole."""
     if path.name.startswith(".") and path.name != ".gitattributes":
         return False
-    if files.resolve().is_relative_to(path.resolve()):  # The run lies inside its source.
-        return False
-    inside = _files_in(path)
-    if any(_WEIGHTS.search(file.name) for file in inside):
-        return False
-    if sum(file.stat().st_size for file in inside) > MAX_BYTES:
-        logger.warning("%s is over %d MiB, so an export will not have it", path, MAX_BYTES >> 20)
-        return False
-    return bool(inside)
+    size = 0
+    try:
+        if not path.exists() or files.resolve().is_relative_to(path.resolve()):
+            return False  # It is a broken link, or the run lies inside it.
+        for file in _files_in(path):
+            if _WEIGHTS.search(file.name):
+                return False
+            with file.open("rb") as opened:
+                size += opened.seek(0, os.SEEK_END)
+        fault = f"is over {MAX_BYTES >> 20} MiB" if size > MAX_BYTES else None
+    except OSError as error:
+        fault = f"cannot be read ({error.strerror})"
+    if fault:
+        logger.warning("%s %s, so an export will not have it", path, fault)
+    return not fault
 
 
 class _Tokenizer(NamedTuple):

@@ -5,6 +5,7 @@ import hashlib
 import logging
 import shutil
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -18,12 +19,11 @@ from yafsdp.checkpoint.hf.model_files import (
     ADAPTER_CONFIG,
     CONFIG,
     MODEL_FOLDER,
-    config_dtype,
-    with_dtype,
     write_config,
 )
 from yafsdp.checkpoint.hf.safetensors_files import StreamedTensor, copied, write_file
 from yafsdp.checkpoint.hf.source_record import RECORD_FOLDER, read_record
+from yafsdp.checkpoint.index import DTYPES
 from yafsdp.checkpoint.reader import Checkpoint
 from yafsdp.checkpoint.state import ADAPTER, MODEL
 from yafsdp.checkpoint.storage import sync, write_json
@@ -117,17 +117,19 @@ def _export_model(
     checkpoint: Checkpoint, files: Path, draft: Path, dtype: torch.dtype | None
 ) -> None:
     config = read_json_object(files / CONFIG, CheckpointError)
-    usual = config_dtype(config)
-    if usual is None or usual not in FLOATS:
-        if dtype is None:
-            raise CheckpointError(f'{files / CONFIG} has no usable "dtype". Pass --dtype.')
-        usual, config["dtype"] = dtype, str(dtype)
     adapters, record = checkpoint.group(ADAPTER), read_record(files)
+    usual = record.dtype or DTYPES.get(str(config.get("dtype")))
+    usual = usual if usual in FLOATS else dtype
+    if usual is None:
+        raise CheckpointError(f'{files / CONFIG} has no usable "dtype". Pass --dtype.')
     lora = read_json_object(files / ADAPTER_CONFIG, CheckpointError) if adapters else {}
     weights = merged_weights(checkpoint.group(MODEL), adapters, lora)
     tensors = ExportedTensors(weights, record, str(config.get("model_type")))
     _write_model(draft, tensors.streams(usual, dtype))
-    write_config(draft / CONFIG, with_dtype(config, dtype) if dtype else config, files)
+    if dtype:
+        name = str(dtype).removeprefix("torch.")
+        config = _with_dtype(config, name) | ({} if config.get("torch_dtype") else {"dtype": name})
+    write_config(draft / CONFIG, config, files)
     if tensors.rounded:
         logger.warning(
             "the run held its frozen weights in 16 bits, and %s is gone or holds other values, so "
@@ -135,6 +137,17 @@ def _export_model(
             record.folder,
             format_list("rounded", list(tensors.rounded)),
         )
+
+
+def _with_dtype(config: dict[str, Any], name: str) -> dict[str, Any]:
+    """Replaces the dtype in either spelling, also in the configs of a model's parts."""
+    changed = dict(config)
+    for key, value in config.items():
+        if isinstance(value, dict):
+            changed[key] = _with_dtype(value, name)
+        elif key in ("dtype", "torch_dtype") and value:
+            changed[key] = name
+    return changed
 
 
 def _write_model(folder: Path, tensors: list[StreamedTensor]) -> None:

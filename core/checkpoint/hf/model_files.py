@@ -5,13 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from yafsdp.checkpoint.errors import CheckpointError, SaveError, describe
 from yafsdp.checkpoint.hf.companion_files import copy_companions
 from yafsdp.checkpoint.hf.importer import WEIGHTS, WEIGHTS_INDEX, stored_dtype
 from yafsdp.checkpoint.hf.source_record import RECORD_FOLDER, copy_record, write_record
-from yafsdp.checkpoint.index import DTYPES
 from yafsdp.checkpoint.storage import sync, write_json
 from yafsdp.json_files import read_json_object
 
@@ -21,7 +18,6 @@ CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG = (
     "generation_config.json",
     "adapter_config.json",
 )
-_DTYPE_KEYS = ("dtype", "torch_dtype")  # Older releases of transformers know only the second.
 
 
 def write_model_files(
@@ -43,13 +39,12 @@ def write_model_files(
     """
     source = Path(source) if source else None
     theirs = _read(source, CONFIG) or {}
-    earlier_run = source is not None and _is_model_folder(source)
-    dtype = torch.bfloat16
-    if source:
-        dtype = (config_dtype(theirs) or dtype) if earlier_run else stored_dtype(source)
-    keys = [key for key in _DTYPE_KEYS if key in theirs] or _DTYPE_KEYS[:1]
-    config = {key: value for key, value in config.items() if key not in _DTYPE_KEYS or key in keys}
-    config |= dict.fromkeys(keys, str(dtype).removeprefix("torch."))
+    config = dict(config)
+    if not theirs:
+        config.pop("torch_dtype", None)
+        config["dtype"] = str(stored_dtype(source)).removeprefix("torch.") if source else "bfloat16"
+    elif "dtype" in theirs:  # It is what an earlier run with no record exports.
+        config.setdefault("dtype", theirs["dtype"])
     generation = _generation_config(config, eos_ids, source)
     if not source and eos_ids:  # Without this, transformers assumes Llama 2's end token.
         config["eos_token_id"] = generation["eos_token_id"]
@@ -62,13 +57,13 @@ def write_model_files(
         if source:
             reserved = (CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG, RECORD_FOLDER)
             copy_companions(source, draft, reserved)
-            if earlier_run:
+            if _is_model_folder(source):
                 copy_record(source, draft)
             else:
                 # The source's own config tells a layer that the run cut from one that it never had.
                 same_family = theirs.get("model_type") == config.get("model_type")
                 configs = [theirs, config] if same_family else [config]
-                write_record(draft, source, configs, None if adapter_config is None else dtype)
+                write_record(draft, source, configs, frozen=adapter_config is not None)
         write_config(draft / CONFIG, config, source)
         write_config(draft / GENERATION_CONFIG, generation, source)
         if adapter_config is not None:
@@ -80,21 +75,6 @@ def write_model_files(
         sync(final.parent)
     except OSError as error:
         raise SaveError(f"cannot write {final}: {describe(error)}") from error
-
-
-def config_dtype(config: Mapping[str, Any]) -> torch.dtype | None:
-    return DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")))
-
-
-def with_dtype(config: Mapping[str, Any], dtype: torch.dtype) -> dict[str, Any]:
-    """The config with another dtype wherever it has one, as those of a model's parts may."""
-    changed = dict(config)
-    for key, value in config.items():
-        if isinstance(value, dict):
-            changed[key] = with_dtype(value, dtype)
-        elif key in _DTYPE_KEYS and value:
-            changed[key] = str(dtype).removeprefix("torch.")
-    return changed
 
 
 def write_config(path: Path, config: dict[str, Any], source: Path | None) -> None:

@@ -1,4 +1,4 @@
-"""What a run records of its source's tensors, in `<run>/model/source/`.
+"""What a run records of its source's tensors, in `<run>/model/source-weights/`.
 
 `tensors.json` has each tensor's name, dtype, shape and place in the model. `kept.safetensors` has
 the tensors that no checkpoint will hold exactly, so that an export does not need the source.
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from yafsdp.checkpoint.errors import CheckpointError
-from yafsdp.checkpoint.hf.importer import stored_weights
+from yafsdp.checkpoint.hf.importer import stored_dtype, stored_weights
 from yafsdp.checkpoint.hf.layout import Place, find_layout
 from yafsdp.checkpoint.hf.safetensors_files import copied, read_header, write_file
 from yafsdp.checkpoint.index import DTYPES
@@ -21,7 +21,7 @@ from yafsdp.checkpoint.storage import write_bytes
 from yafsdp.checkpoint.stored_tensor import StoredTensor
 from yafsdp.json_files import read_json_object
 
-RECORD_FOLDER = "source"
+RECORD_FOLDER = "source-weights"
 _TENSORS, _KEPT = "tensors.json", "kept.safetensors"
 _VERSION = 1
 
@@ -36,24 +36,25 @@ class Entry(NamedTuple):
 
 class SourceRecord(NamedTuple):
     folder: Path | None
+    dtype: torch.dtype | None  # Most of the weights have it.
     entries: dict[str, Entry]
     ties: dict[str, str]
     kept: dict[str, StoredTensor]
 
 
 def write_record(
-    files: Path, source: Path, configs: Sequence[Mapping[str, Any]], exact_in: torch.dtype | None
+    files: Path, source: Path, configs: Sequence[Mapping[str, Any]], *, frozen: bool
 ) -> None:
     """Records the weights in `source`, whose model the first usable of `configs` describes.
 
-    If the run freezes its weights it may round them. `exact_in` is then the dtype of most of them,
-    and the few that have another, such as a router's fp32 bias, are kept too.
+    A run may round `frozen` weights. So the few that do not have the usual dtype, such as a
+    router's fp32 bias, are then kept too.
     """
-    stored = stored_weights(source)
+    stored, usual = stored_weights(source), stored_dtype(source)
     layout = find_layout({name: tensor.shape for name, tensor in stored.items()}, configs)
     kept = set(layout.unused)
-    if exact_in is not None:
-        kept |= {name for name in layout.places if stored[name].dtype != exact_in}
+    if frozen:
+        kept |= {name for name in layout.places if stored[name].dtype != usual}
     tensors: dict[str, dict[str, Any]] = {}
     for name in sorted({*layout.places, *kept}):
         dtype = str(stored[name].dtype).removeprefix("torch.")
@@ -64,6 +65,7 @@ def write_record(
     record = {
         "format_version": _VERSION,
         "folder": str(source.resolve()),
+        "dtype": str(usual).removeprefix("torch."),
         "ties": layout.ties,
         "tensors": tensors,
     }
@@ -86,14 +88,14 @@ def read_record(files: Path) -> SourceRecord:
     """The record in a run's `model/` folder. It is empty for a run that recorded no source."""
     folder = files / RECORD_FOLDER
     if not folder.exists():
-        return SourceRecord(None, {}, {}, {})
+        return SourceRecord(None, None, {}, {}, {})
     record = read_json_object(folder / _TENSORS, CheckpointError)
     if isinstance(version := record.get("format_version"), int) and version > _VERSION:
         raise CheckpointError(f"{folder / _TENSORS} is from a later release. Upgrade yafsdp.")
     try:
         entries = {name: _parse(entry) for name, entry in record["tensors"].items()}
         names = [name for name, entry in record["tensors"].items() if entry["kept"]]
-        source, ties = Path(record["folder"]), dict(record["ties"])
+        source, dtype, ties = Path(record["folder"]), DTYPES[record["dtype"]], dict(record["ties"])
     except (AttributeError, KeyError, TypeError, ValueError):
         raise CheckpointError(f"{folder / _TENSORS} is not a record of tensors") from None
     try:
@@ -106,7 +108,7 @@ def read_record(files: Path) -> SourceRecord:
             f"not trained, such as {missing[0]}. Restore it from a copy, or delete {folder} to "
             "export the trained weights alone, under the model's own names."
         )
-    return SourceRecord(source, entries, ties, kept)
+    return SourceRecord(source, dtype, entries, ties, kept)
 
 
 def _parse(entry: dict[str, Any]) -> Entry:

@@ -21,7 +21,7 @@ from tests.models.hf.test_stored_weights import DEEPSEEK
 from tests.models.hf.test_wrapper import FAMILIES, family
 from yafsdp import models
 from yafsdp.checkpoint import CheckpointError, export
-from yafsdp.checkpoint.hf import safetensors_files
+from yafsdp.checkpoint.hf import layout, safetensors_files
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 BIAS = "model.layers.1.mlp.gate.e_score_correction_bias"
@@ -67,6 +67,7 @@ def multimodal(model_type, text, vision, **more):
     }
 
 
+ERGO_SIZES = {"first_dense_intermediate_size": 16, "shared_intermediate_size": 16}
 TIED = config(tie_word_embeddings=True)
 QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
 QWEN_VISION |= {"out_hidden_size": 32, "num_position_embeddings": 4, "patch_size": 2}
@@ -93,6 +94,10 @@ SOURCES = {
             "lfm2_moe", num_experts=12, num_dense_layers=1, **FAMILIES["lfm2"], **EXPERTS
         )
     },
+    # The rules of these three join matrices, split one, and transpose one.
+    "olmo_hybrid": {"config": config("olmo_hybrid", num_hidden_layers=4, num_key_value_heads=4)},
+    "sarvam_moe": {"config": config("sarvam_moe", num_experts=4, head_dim=8, **EXPERTS)},
+    "ergo": {"config": config("ergo", num_experts=4, **EXPERTS, **ERGO_SIZES)},
     "gemma3": multimodal("gemma3", {"head_dim": 8}, SIGLIP, mm_tokens_per_image=4),
     "qwen3_5": multimodal("qwen3_5", LINEAR_ATTENTION, QWEN_VISION),
     "llama4": multimodal(
@@ -145,6 +150,17 @@ def test_a_stack_that_is_stored_whole_stays_whole(tmp_path):
     assert_same_tensors(weights_in(tmp_path / "out"), fused)
 
 
+def test_a_rule_that_has_no_inverse_is_named_when_the_run_starts(tmp_path, monkeypatch, caplog):
+    source, settings = tmp_path / "source", SOURCES["lfm2_moe"]["config"]
+    publish(source, settings)
+    spec, model = imported(source)
+    monkeypatch.setattr(layout, "_invert", lambda *_: {})
+    export(run_of(tmp_path / "run", source, spec, model), tmp_path / "out")
+    assert "not as the source does" in caplog.text and "experts.0.w1.weight" in caplog.text
+    exported = {name: tensor.float() for name, tensor in weights_in(tmp_path / "out").items()}
+    assert_same_tensors(exported, model.hf_parameters())
+
+
 def with_fp32_norms(stored):
     wide = {n: torch.randn(t.shape) for n, t in stored.items() if n.endswith("norm.weight")}
     return with_mtp_layer(stored | wide)
@@ -167,7 +183,7 @@ def test_frozen_fp32_tensors_of_a_bf16_model_come_back_without_the_source(tmp_pa
     export(run, tmp_path / "fp32", torch.float32, merge=True)
     assert_same_tensors(weights_in(tmp_path / "fp32"), {n: t.float() for n, t in stored.items()})
 
-    shorten(run / "model/source/kept.safetensors")
+    shorten(run / "model/source-weights/kept.safetensors")
     with pytest.raises(CheckpointError, match=r"kept.safetensors is missing or damaged.*such as"):
         export(run, tmp_path / "broken", merge=True)
     assert not (tmp_path / "broken").exists()

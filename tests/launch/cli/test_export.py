@@ -1,4 +1,6 @@
+import copy
 import json
+import re
 import sys
 
 import pytest
@@ -6,9 +8,14 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from tests.checkpoint.hf.support import save_run
+from tests.checkpoint.helpers import names
+from tests.checkpoint.hf.support import assert_same_tensors, publish, save_run, weights_in
+from tests.checkpoint.hf.test_round_trip import SOURCES
 from tests.training.runs import saved, small_recipe, train, write_rows
+from yafsdp import data
 from yafsdp.launch import cli
+
+LORA = "lora={rank: 2, targets: [o_proj]}"
 
 
 @pytest.fixture
@@ -50,8 +57,8 @@ def test_a_trained_run_exports_a_folder_that_transformers_loads(ranks, tmp_path,
 
 def test_a_lora_run_exports_an_adapter_or_a_merged_model(ranks, tmp_path, export):
     rows = [{"prompt": f"{n}?", "completion": f"{n + 1}"} for n in range(12)]
-    data = write_rows(tmp_path / "rows.jsonl", rows)
-    options = ["objective=sft", f"data.path={data}", "data.seq_len=64", "train.steps=2"]
+    path = write_rows(tmp_path / "rows.jsonl", rows)
+    options = ["objective=sft", f"data.path={path}", "data.seq_len=64", "train.steps=2"]
     recipe = small_recipe(tmp_path, *options, "lora={rank: 2, alpha: 6, targets: [v_proj]}")
     assert train(ranks, 2, recipe)[0] == 0
 
@@ -68,6 +75,41 @@ def test_a_lora_run_exports_an_adapter_or_a_merged_model(ranks, tmp_path, export
         load_file(tmp_path / "merged/model.safetensors")[f"{layer}.weight"],
         saved(recipe)[f"model.{layer}.weight"] + 3 * up @ down,
     )
+
+
+def tuned(ranks, tmp_path, name, *overrides):
+    """A source's tensors, and the recipe of a run that has trained on it in bf16."""
+    source, settings = tmp_path / "source", copy.deepcopy(SOURCES[name])
+    settings["config"].get("text_config", settings["config"])["vocab_size"] = 320
+    stored = publish(source, **settings)
+    data.load_tokenizer("bytes").save(source)
+    (source / "preprocessor_config.json").write_text("{}")
+    options = ["train.steps=2", "train.precision=bf16", "optim.weight_decay=0.5", *overrides]
+    recipe = small_recipe(tmp_path, "model.name=null", f"model.path={source}", *options)
+    assert train(ranks, 2, recipe)[0] == 0
+    return stored, recipe
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "overrides", "trained"),
+    [
+        pytest.param("deepseek_v3", [LORA], r"layers\.[01]\..*o_proj", id="deepseek_v3"),
+        pytest.param("gemma3", [], "language_model", id="gemma3"),
+        pytest.param("qwen3_5", [], "language_model|lm_head", id="qwen3_5"),
+    ],
+)
+def test_what_a_run_does_not_train_comes_back_as_it_was(
+    ranks, tmp_path, export, name, overrides, trained
+):
+    stored, recipe = tuned(ranks, tmp_path, name, *overrides)
+    assert export(recipe.output_dir, tmp_path / "out", "--merge")[0] == 0
+    exported = weights_in(tmp_path / "out")
+    changed = {key for key in stored if re.search(trained, key)}
+    assert_same_tensors(exported | {key: stored[key] for key in changed}, stored)
+    assert all(exported[key].dtype == stored[key].dtype for key in changed)
+    assert not any(exported[key].equal(stored[key]) for key in changed if "proj." in key)
+    assert names(tmp_path / "out") == names(tmp_path / "source")
 
 
 def test_a_folder_that_is_no_run_is_a_users_mistake(tmp_path, export):
