@@ -131,14 +131,15 @@ class AnswerFinder:
         """
         chat = self._chat
         reasoning = chat.reasoning(message)
-        if follows and all(part in written for part in reasoning):
+        is_kept = all(map(written.__contains__, reasoning))
+        if follows and is_kept:
             return None
         opener = chat.opener if not follows and prompt.endswith(chat.opener) else ""
         is_open = prompt.rstrip().endswith(chat.think_open)
         lead = next(filter(written.startswith, chat.leads))
         if not reasoning and opener:
             return None if is_open else written[len(lead) :]
-        if reasoning and all(part in written for part in reasoning) and is_open:
+        if reasoning and is_kept and is_open:
             return written.lstrip().removeprefix(chat.think_open).lstrip()
         if reasoning and chat.think_close not in written[len(lead) :]:
             # The template has removed the reasoning, as it does for the history of a chat.

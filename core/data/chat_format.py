@@ -158,6 +158,8 @@ class ChatFormat:
 
     def reasoning(self, message: Message) -> list[str]:
         """The texts of a message's reasoning, from its content and from its keys, without tags."""
+        if len(message) == 2 and self.think_close not in message["content"]:
+            return []
         found = [message[key].strip() for key in REASONING_KEYS if key in message]
         if thought := self.split(message)[0]:
             thought = thought.lstrip().removeprefix(self.think_open)

@@ -186,10 +186,10 @@ def _encode_examples(
             except DataError as error:
                 raise DataError(f"{place}: {error}") from None
             mask[0] = False  # The first token has no context to be predicted from.
-            documents.append((np.array(start + ids), mask))
+            documents.append((np.array(start + ids, np.int32), mask))
         if len(documents) < len(sides):
             yield place, TOO_LONG, []
-        elif not sides or not all(mask.any() for _, mask in documents):
+        elif not sides or not all(np.count_nonzero(mask) for _, mask in documents):
             yield place, NO_ANSWER, []
         else:
             warnings = [reason for side in sides for reason in side.warnings]

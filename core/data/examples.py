@@ -15,10 +15,11 @@ MAX_MESSAGES = 2000
 BLANK_ANSWER = "with a blank answer, which teaches the model to say nothing"
 ODD_WEIGHT = "with a message weight other than 0 or 1, which counts as 1"
 
-_ANSWER_COLUMNS = ("chosen", "rejected", "completion", "output", "messages", "conversations")
+_ANSWER_COLUMNS = {"chosen", "rejected", "completion", "output", "messages", "conversations"}
 _LABEL_COLUMNS = ("label", "kto_tag")  # KTO's data sets mark a bad answer with one of these.
 # Other trainers give these columns to the chat template or the model.
 _UNSUPPORTED_COLUMNS = ("chat_template_kwargs", "documents", "functions", "image", "images")
+_WATCHED_COLUMNS = (*_LABEL_COLUMNS, *_UNSUPPORTED_COLUMNS, *REASONING_KEYS)
 _TRAIN_KEYS = ("train", "training", "loss")  # Other trainers read these in place of `weight`.
 
 
@@ -44,7 +45,7 @@ def conversations(row: Row, columns: Columns) -> list[Conversation]:
     A row with no answer to train on has none. A rejected answer may be blank, but not null.
     """
     values = columns.select(row)
-    if any(is_null(values[name]) for name in _ANSWER_COLUMNS if name in values):
+    if any(map(is_null, map(values.get, _ANSWER_COLUMNS & values.keys()))):
         return []
     cells = _RowValues(row.place, values, columns)
     if "chosen" in values:
@@ -61,7 +62,7 @@ def conversations(row: Row, columns: Columns) -> list[Conversation]:
     system = []
     if values["system"] and not any(m["role"] == "system" for m in (prompt + replies[0])[:1]):
         system = [{"role": "system", "content": cells.text("system")}]
-    tools = cells.tools()
+    tools = cells.tools() if values["tools"] else None
     texts = [n for n in ("prompt", "completion", "chosen", "rejected") if n in values]
     plain = bool(texts) and not (system or tools or any(map(cells.has_turns, texts)))
     doubts, unused = _other_columns(row, values, columns)
@@ -107,8 +108,8 @@ def _ignored_marks(answer: Message) -> Iterator[str]:
 
 
 @functools.lru_cache(maxsize=64)
-def _named(keys: tuple[str, ...], names: tuple[str, ...]) -> list[str]:
-    return [key for key in keys if key.strip().lower() in names]
+def _named(keys: tuple[str, ...], names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(key for key in keys if key.strip().lower() in names)
 
 
 def _other_columns(
@@ -116,7 +117,9 @@ def _other_columns(
 ) -> tuple[list[str], list[tuple[str, str]]]:
     """Returns warnings about columns that are ignored, and the texts that may have been."""
     cells = row.values or {}
-    keys = tuple(cells)
+    keys = _named(tuple(cells), _WATCHED_COLUMNS)
+    if not (keys or values["system"] or values.get("input") or values.get("history")):
+        return [], []
     warnings = [
         f"with `{key}: false`, which marks a bad answer; sft trains on it all the same"
         for key in _named(keys, _LABEL_COLUMNS)

@@ -69,7 +69,7 @@ def left_out(
 
 
 def has_no_call(message: Message, written: str) -> bool:
-    """Whether a message has tool calls, and no piece of them is in what the template has `written`."""
+    """Whether a message has tool calls, and the template has `written` no piece of them."""
     functions = map(function_of, message.get("tool_calls", ()))
     pieces = [piece for function in functions for piece in _leaves(list(function.values()))]
     return bool(pieces) and not any(holds(written, piece) for piece in pieces)

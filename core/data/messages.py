@@ -111,6 +111,8 @@ def _calls_in_content(content: Any, where: str) -> tuple[str, list[Any]]:
 
 def _check_extras(message: Message, where: str) -> None:
     """Checks a message's reasoning, and leaves its tool calls as a list that is not empty."""
+    for key in [key for key, value in message.items() if is_null(value)]:
+        del message[key]
     for key in REASONING_KEYS:
         if key in message:
             text_of(message[key], f"{where}: its {key}")

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -76,22 +76,41 @@ class Tokenizer:
 
     def render(self, messages: list[Any], *, prompt: bool = False, tools: Any = None) -> str:
         """Applies the chat template. With `prompt`, the text ends where the next answer starts."""
+        # Many templates fail on a null where they accept a missing key.
+        given = [{k: v for k, v in dict(message).items() if v is not None} for message in messages]
+        return self._render(given, prompt, tools)
+
+    def _render(self, messages: list[Any], prompt: bool = False, tools: Any = None) -> str:
         if not self.has_chat_template:
             raise DataError(
                 f"the tokenizer of {self.name} has no chat template. Set data.chat_template to "
                 "a Jinja file, or data.tokenizer to the model's instruct version, or use rows "
                 "whose prompt and answers are plain text"
             )
+        apply = self._apply_template
         try:
-            return self._hf.apply_chat_template(
-                messages, tools=tools, add_generation_prompt=prompt, tokenize=False
+            template = self._hf.get_chat_template(None, tools)
+            texts, _ = apply(
+                [messages], tools, chat_template=template, add_generation_prompt=prompt
             )
         except Exception as error:  # a template is a program, and may fail in any way
             raise DataError(f"the chat template of {self.name} fails: {error}") from None
+        return texts[0]
+
+    @functools.cached_property
+    def _apply_template(self) -> Callable[..., Any]:
+        """The function behind `apply_chat_template`.
+
+        That method spends a quarter of its time on copying the messages, and it removes the null
+        content by which DeepSeek's templates recognize a tool call.
+        """
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        return functools.partial(render_jinja_template, **self._hf.special_tokens_map)
 
     @functools.cached_property
     def _chat_format(self) -> ChatFormat:
-        return ChatFormat(self.render, str(self.template), self._added, self.eos)
+        return ChatFormat(self._render, str(self.template), self._added, self.eos)
 
     @property
     def end_of_turn(self) -> str | None:
@@ -136,7 +155,7 @@ class _ByteTokenizer(Tokenizer):
             for text in texts
         ]
 
-    def render(self, messages: list[Any], *, prompt: bool = False, tools: Any = None) -> str:
+    def _render(self, messages: list[Any], prompt: bool = False, tools: Any = None) -> str:
         # This gives _BYTE_TEMPLATE's text without importing transformers, which takes seconds.
         turns = "".join(f"<|{m['role']}|>{m['content']}{_BYTE_EOS}" for m in messages)
         return turns + "<|assistant|>" * prompt

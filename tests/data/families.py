@@ -86,7 +86,7 @@ DEEPSEEK = r"""<s>{% for m in messages %}{% if m.role == 'system' %}{{ m.content
 {%- elif m.role == 'user' %}<|User|>{{ m.content }}
 {%- elif m.role == 'tool' %}<|output|>{{ m.content }}<|done|>
 {%- else %}{{ '<|Assistant|>' if loop.first or loop.previtem.role != 'tool' }}
-{%- if m.content is string %}{{ m.content.split('</think>') | last }}
+{%- if m.content is defined and m.content is not none %}{{ m.content.split('</think>') | last }}
 {%- else %}{% for call in m.tool_calls %}{{ '<call>' + call.function.name + ' ' + call.function.arguments }}</call>{% endfor %}
 {%- endif %}</s>{% endif %}{% endfor %}
 {{- '<|Assistant|><think>\n' if add_generation_prompt and messages[-1].role != 'tool' }}"""

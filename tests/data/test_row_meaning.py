@@ -133,6 +133,15 @@ def test_the_last_answers_reasoning(tmp_path, family, answer, expected, warnings
     assert text.endswith(expected) and found == warnings
 
 
+def test_reasoning_that_the_prompt_switches_off_stays_as_the_template_writes_it(tmp_path):
+    closed = "{{ '</think>' if m.role == 'assistant' and '</think>' not in m.content }}"
+    source = template(closed + "{{ m.content }}", after=ENDS.replace("<think>", ""))
+    assert learnt(tmp_path, source, chat("q", THOUGHT)) == (
+        f"{TURN}[{THOUGHT}<|end|>]\n",
+        [OFF_PROMPT],
+    )
+
+
 def test_a_question_after_the_last_answer_does_not_rewrite_it(tmp_path):
     for family in ("qwen-3", "gpt-oss"):
         answered = [QUESTION, {**ANSWER, "thinking": "hm"}]
