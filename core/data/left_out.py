@@ -42,7 +42,8 @@ def left_out(
     `answers` maps the indices of messages, in order, to their targets. Any other message must lie
     between the answers around it, so that an answer that repeats it does not hide its loss.
     """
-    missing, gaps, position = [], [], 0
+    missing: list[str] = []
+    gaps, position = [], 0
     for answer in answers.values():
         gaps.append(text[position : answer.start])
         position = answer.end
