@@ -137,6 +137,7 @@ def _download(source: Source, spec: DataSpec) -> tuple[Any, list[str]]:
         if builder.name not in _BUILDERS:
             raise DataError(f"{spec.key}: {source.path} is a {builder.name} data set, not text")
         files = builder.config.data_files or {}
+        notes: list[str]
         # A split such as `train[:10%]` or `train+test` is an expression for `datasets`.
         if source.split and re.search(r"[\[+]", source.split):
             split, notes = source.split, []

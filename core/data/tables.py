@@ -106,6 +106,8 @@ def _record_batches(file: Any, advance: Advance) -> Iterator[Any]:
             advance(file.tell() - position)
             position = file.tell()
             yield batch
+        if file.tell() < file.size():
+            raise ValueError("more bytes follow the end of its stream, as if files were joined")
 
 
 def _arrow_batches(file: Any, advance: Advance) -> Iterator[_Batch]:

@@ -126,6 +126,7 @@ BAD = {
     "cut.jsonl.zst": (zstd(JSONL.encode())[:-20], "cut short or damaged"),
     "cut.parquet": (parquet()[:-20], "not readable as parquet"),
     "cut.arrow": (arrow()[:-20], "row 7: not readable as arrow"),
+    "joined.arrow": (arrow() * 2, "more bytes follow the end of its stream"),
     "cut.feather": (arrow(pyarrow.ipc.new_file)[:-20], "not readable as arrow"),
     "rows.dat": (GOOD, "looks like JSON"),
     "a.jsonl.xz": (b"\xfd7zXZ", "or as one of .txt"),
