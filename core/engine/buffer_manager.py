@@ -139,6 +139,7 @@ class BufferManager:
             if first:
                 self._check_ranks_agree()
                 self._match_replicas()
+                self.root.refuse_late_parameters()
             reducer.connect_peers()
 
     def _name_units(self) -> None:

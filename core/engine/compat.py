@@ -3,6 +3,7 @@
 import datetime
 import hashlib
 import inspect
+import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -23,6 +24,9 @@ no_torch_function = torch._C._disabled_torch_function_impl
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 without_dynamo = torch._disable_dynamo
 add_to_each = torch._foreach_add_
+# These two run several times a step for each weight, so they are not Python functions.
+version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
+same_memory: Callable[[torch.Tensor, torch.Tensor], bool] = vars(torch._C)["_is_alias_of"]
 
 if TYPE_CHECKING:
     DistributedTensor = torch.Tensor
@@ -84,16 +88,8 @@ def aliases(tensor: torch.Tensor) -> int:
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
 
 
-def version(tensor: torch.Tensor) -> int:
-    return tensor._version
-
-
 def set_versions(tensors: Sequence[torch.Tensor], versions: Sequence[int]) -> None:
     torch._C._autograd._unsafe_set_version_counter(tuple(tensors), tuple(versions))
-
-
-def same_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
 
 def checksum(buffer: torch.Tensor) -> int:

@@ -73,14 +73,14 @@ class FlatParamGroup(FlatViews):
 
     def check_dtypes(self) -> None:
         """Refuses a cast that would lose more than precision."""
-        stored, precision = self.master.dtype, self.settings.precision
+        stored = self.master.dtype
         for field, dtype in (("param", self.compute_dtype), ("reduce", self.reduce_dtype)):
-            kinds = [(each.is_floating_point, each.is_complex) for each in (stored, dtype)]
-            if kinds[0] != kinds[1] and (field == "param" or self.trainable):
+            fits = dtype.is_complex if stored.is_complex else dtype.is_floating_point
+            if not fits and dtype != stored and (field == "param" or self.trainable):
                 raise ValueError(
-                    f"mp_policy.{field}_dtype is {getattr(precision, f'{field}_dtype')}, which "
-                    f"cannot hold the {stored} values of {self.name or 'this unit'}; leave it "
-                    "None, or give these parameters a unit with a policy of its own"
+                    f"mp_policy.{field}_dtype is {dtype}, which does not suit the {stored} values "
+                    f"of {self.name or 'this unit'}; leave it None, or give these parameters a "
+                    "unit with a policy of its own"
                 )
 
     # The copy in the compute dtype.

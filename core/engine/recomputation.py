@@ -27,6 +27,7 @@ class CheckpointRegions:
     def __init__(self) -> None:
         self._regions: weakref.WeakKeyDictionary[Any, CheckpointRegion]
         self._regions = weakref.WeakKeyDictionary()
+        self._empty = torch.empty(0, device="cpu")
 
     def being_recomputed(self, hooks: Sequence[compat.SavedTensorHooks]) -> CheckpointRegion | None:
         return self._regions.get(hooks[0].checkpoint) if hooks and hooks[0].recomputes else None
@@ -34,7 +35,7 @@ class CheckpointRegions:
     def enter(self, call: UnitCall, hooks: Sequence[compat.SavedTensorHooks]) -> None:
         """Records the call's beginning. In a recomputation this may raise torch's early stop."""
         for each in (each for each in hooks if each.checkpoint is not None):
-            saved = each.pack(torch.empty(0, device="cpu")) if call.has_backward else None
+            saved = each.pack(self._empty) if call.has_backward else None
             if not each.recomputes:
                 region = self._regions.setdefault(each.checkpoint, CheckpointRegion())
                 region.events.append(call)

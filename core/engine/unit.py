@@ -1,9 +1,10 @@
 """A unit: the modules of one `fully_shard` call, and the flats that they compute with."""
 
+import functools
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Protocol
+from typing import NoReturn, Protocol
 
 import torch
 from torch import nn
@@ -18,6 +19,8 @@ from yafsdp.engine.tensor import ShardedTensor
 _UNIT = "_yafsdp_unit"
 # Left on a parameter that a flat has replaced, since another unit's module may hold it too.
 _TAKEN = "_yafsdp_taken"
+# Left on a module: the names of its parameters that were in `ignored_params`.
+_IGNORED = "_yafsdp_ignored"
 
 
 class Resettable(Protocol):
@@ -62,6 +65,9 @@ class Unit:
         members, children = _members(modules)
         self.flats = _take_parameters(members, settings, ignored)
         for member in members:
+            parameters = compat.parameters_of(member).items()
+            if names := {name for name, parameter in parameters if id(parameter) in ignored}:
+                vars(member)[_IGNORED] = names
             for buffer in member.buffers(recurse=False):
                 if not buffer.is_meta and buffer.device != settings.device:
                     buffer.data = buffer.to(settings.device)
@@ -94,10 +100,28 @@ class Unit:
         for flat in self.flats:
             flat.adopt_replaced(strict=False)
 
+    def refuse_late_parameters(self) -> None:
+        """Has a parameter that came after `fully_shard` raise when it gets a gradient."""
+        if self.settings.mesh.size() == 1:
+            return
+        for path, module in (named for top in self.modules for named in top.named_modules()):
+            for name, parameter in module.named_parameters(recurse=False):
+                is_plain = parameter.is_leaf and not isinstance(parameter, ShardedTensor | DTensor)
+                is_late = is_plain and name not in vars(module).get(_IGNORED, ())
+                if is_late and parameter.requires_grad:
+                    parameter.register_hook(functools.partial(_refuse_late, f"{path}.{name}"))
+
     def walk(self, level: int = 0) -> Iterator[tuple["Unit", int]]:
         yield self, level
         for child in self.children:
             yield from child.walk(level + 1)
+
+
+def _refuse_late(name: str, grad: torch.Tensor) -> NoReturn:
+    raise RuntimeError(
+        f"{name.lstrip('.')} was added after fully_shard, so each rank would train a copy of its "
+        "own; add it before, and name it in ignored_params if that is what you want"
+    )
 
 
 def _members(modules: Sequence[nn.Module]) -> tuple[list[nn.Module], list[Unit]]:

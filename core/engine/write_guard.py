@@ -32,6 +32,8 @@ class WriteGuard:
     def after_forward(self, call: UnitCall, weights: Weights) -> None:
         slots = self._slots(call)
         for slot, aliases, versions in zip(slots, weights, call.versions, strict=True):
+            if slot.versions() == versions and all(map(compat.same_memory, aliases, slot.weights)):
+                continue
             for index, (alias, weight) in enumerate(zip(aliases, slot.weights, strict=True)):
                 # An assignment to `.data` moves the alias, which is harmless if no value changes.
                 if compat.version(weight) != versions[index] or not (

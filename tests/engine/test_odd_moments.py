@@ -304,6 +304,14 @@ def an_optimizer_is_built_on_the_meta_device():
 
 
 @scenario
+def a_layer_is_replaced_after_sharding():
+    model, _ = pair()
+    model.head = nn.Linear(WIDTH, 17, bias=False)
+    with pytest.raises(RuntimeError, match=r"head\.weight was added after fully_shard"):
+        backward(model, 0, 0)
+
+
+@scenario
 def a_hook_on_a_parameters_gradient_would_not_run():
     model = Net()
     model.head.weight.register_hook(torch.zeros_like)

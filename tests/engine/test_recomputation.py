@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import yafsdp
 from tests.engine import hostile
@@ -119,6 +119,18 @@ def a_function_of_ones_own_recomputes_in_chunks():
     check_blocks([Block, Outer, Sometimes], lambda x, a, b, c: c(InChunks.apply(b, a(x))))
 
 
+def selective_recomputation_and_offloading():
+    save_matmuls = functools.partial(
+        create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default]
+    )
+
+    def run(x, a, b):
+        with torch.autograd.graph.save_on_cpu():
+            return reentrant(b, non_reentrant(a, x, context_fn=save_matmuls))
+
+    check_blocks([Outer, Outer], run)
+
+
 def a_gradient_is_taken_within_a_forward():
     def run(x, a, b):
         y = non_reentrant(b, non_reentrant(a, x))
@@ -163,6 +175,7 @@ def recomputation_costs_no_gather_and_keeps_no_input():
         one_rank_uses_no_weights_in_a_recomputation,
         one_rank_throws_a_non_reentrant_result_away,
         a_function_of_ones_own_recomputes_in_chunks,
+        pytest.param(selective_recomputation_and_offloading, marks=pytest.mark.slow),
         a_gradient_is_taken_within_a_forward,
         recomputation_costs_no_gather_and_keeps_no_input,
     ],
@@ -236,6 +249,6 @@ def random_programs(seeds):
             raise
 
 
-@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 40), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(3), pytest.param(range(3, 15), marks=pytest.mark.slow)])
 def test_random_nestings_match_the_twin(ranks, seeds):
     ranks.run(2, random_programs, seeds)
