@@ -126,6 +126,8 @@ class CheckpointWriter(dcp.FileSystemWriter):
         (result,) = super().write_data(plan, SavePlanner({item.index: piece})).value()
         if file.error:
             raise file.error
+        if piece.numel() and piece.data_ptr() not in file.offsets:
+            raise SaveError(f"torch {torch.__version__} writes tensors in a way that is new to us")
         return result, file.offsets[piece.data_ptr()] if piece.numel() else 0
 
     def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:

@@ -177,7 +177,8 @@ def _attempt(
         outcome = _watch(ranks, peers, signals)
         return outcome
     finally:
-        peers.leave(outcome)  # The other nodes learn the cause before their collectives fail.
+        # The other nodes learn the cause before their collectives fail.
+        peers.leave(outcome, hurry=lambda: signals.impatient)
         for rank in ranks:
             rank.kill()
         for rank in ranks:

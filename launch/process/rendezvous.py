@@ -192,7 +192,7 @@ class Rendezvous:
                 return None
         except _STORE_ERRORS:
             self._store = None
-            return Outcome(EXIT_FAILED, "node 0 is gone")
+            return Outcome(EXIT_FAILED, "node 0 is gone, or has given up on this node")
         outcome = Outcome(*json.loads(ended))
         self.leave(outcome)
         # After an orderly end elsewhere, this node's ranks are about to exit too.
@@ -200,7 +200,7 @@ class Rendezvous:
             return failure
         return Outcome(EXIT_USAGE if outcome.code == EXIT_USAGE else EXIT_FAILED, outcome.message)
 
-    def leave(self, outcome: Outcome | None) -> None:
+    def leave(self, outcome: Outcome | None, hurry: Callable[[], bool] = lambda: False) -> None:
         """Leaves the attempt, and ends it with `outcome` unless it has ended already."""
         store, self._store = self._store, None
         if not store:
@@ -211,4 +211,6 @@ class Rendezvous:
             store.set(self._keys[self.node.index], "")
             # Node 0 keeps the store up until every node has read the outcome.
             while outcome and self._listener and len(self._absent_nodes(store)) < self.node.count:
+                if hurry():
+                    break
                 time.sleep(POLL_S)

@@ -53,7 +53,7 @@ def _passes(device, dtype):
     log_sums, picked, grad = torch.randn(3, TOKENS, device=device)
     out = torch.empty_like(logits)
     exact = [x.double() for x in (out, logits, log_sums, picked, grad)]
-    statistics, gradient = cross_entropy._passes(logits)
+    statistics, gradient = cross_entropy._slice_functions(logits)
     statistics(logits, 128, targets, log_sums, picked)
     cross_entropy.slice_statistics_reference(exact[1], 128, targets, exact[2], exact[3])
     assert_rounded(log_sums, exact[2])

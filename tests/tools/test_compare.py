@@ -12,9 +12,9 @@ import torch
 
 from tools import compare
 from tools.benchmark import report
+from tools.benchmark.coordinator import join_cluster
 from tools.benchmark.memory import HostMeter
 from tools.benchmark.names import ENGINES, KERNELS
-from tools.benchmark.teams import join_cluster
 from yafsdp.errors import UsageError
 
 SCRIPT = str(Path(compare.__file__))

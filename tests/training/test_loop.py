@@ -51,6 +51,7 @@ def test_pre_training_equals_an_unsharded_twin(unbroken):
     job = prepare_job(unbroken, 1)
     model = models.build(job.spec, fused=False).to_empty(device="cpu")
     model.init_weights(0)
+    model.double()  # Otherwise the twin's own rounding uses up half of the tolerance.
     groups = [{"params": [p], "weight_decay": 0.1 * (p.ndim > 1)} for p in model.parameters()]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=1e-4)
     for row in metrics(unbroken):
@@ -69,7 +70,7 @@ def test_pre_training_equals_an_unsharded_twin(unbroken):
         optimizer.zero_grad()
     state = saved(unbroken, 10)
     for name, weight in model.hf_parameters().items():
-        torch.testing.assert_close(state[f"model.{name}"], weight.detach())
+        torch.testing.assert_close(state[f"model.{name}"], weight.detach().float())
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,8 @@ import torch
 
 from tools.benchmark import outputs, report
 from tools.benchmark.case import Case, prepare_case
+from tools.benchmark.coordinator import Cluster, Plan, Record, join_cluster, run_rounds
 from tools.benchmark.names import ENGINES, FLOOR, KERNELS, REFERENCES
-from tools.benchmark.teams import Cluster, Plan, Record, join_cluster, run_rounds
 from yafsdp.errors import UsageError
 from yafsdp.launch.process import hardware
 from yafsdp.launch.process.compile_cache import keep_caches_on_node
@@ -110,7 +110,7 @@ def _versions() -> dict[str, str]:
 
 def _must_restart(case: Case, engines: int, cluster: Cluster) -> bool:
     """Whether engines cannot wait for their turn in memory. Every coordinator answers alike."""
-    if _device().type == "cuda" or len(cluster.seats) < cluster.ranks:
+    if _device().type == "cuda" or len(cluster.rank_specs) < cluster.ranks:
         return True
     # Weights, gradients and moments of every engine, twice over for DDP and the activations.
     needed = engines * (2 * 16 * case.spec.parameters + cluster.ranks * 2**28)
@@ -144,7 +144,7 @@ def measure(
         "versions": _versions(),
         "device": _device().type,
         "ranks": cluster.ranks,
-        "threads": cluster.seats[0].threads,
+        "threads": cluster.rank_specs[0].threads,
         "precision": _precision(case.recipe),
         "parameters": case.spec.parameters,
         "layers": _layers(case),

@@ -37,7 +37,7 @@ _PROBE_BYTES = 16 * 2**20
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankSpec:
     """Where a rank sits, and how it finds the others."""
 
     rank: int
@@ -50,30 +50,30 @@ class Seat:
     namespace: str | None = None
 
 
-def _join(seat: Seat, team: str, timeout_s: float) -> torch.device:
+def _join(rank_spec: RankSpec, engine: str, timeout_s: float) -> torch.device:
     os.environ.update(
-        RANK=str(seat.rank),
-        WORLD_SIZE=str(seat.ranks),
-        LOCAL_RANK=str(seat.local_rank),
-        LOCAL_WORLD_SIZE=str(seat.local_ranks),
+        RANK=str(rank_spec.rank),
+        WORLD_SIZE=str(rank_spec.ranks),
+        LOCAL_RANK=str(rank_spec.local_rank),
+        LOCAL_WORLD_SIZE=str(rank_spec.local_ranks),
     )
     timeout = datetime.timedelta(seconds=timeout_s)
     store: dist.Store
-    if isinstance(seat.store, Path):
-        store = dist.FileStore(str(seat.store / team), seat.ranks)
+    if isinstance(rank_spec.store, Path):
+        store = dist.FileStore(str(rank_spec.store / engine), rank_spec.ranks)
         if sys.platform == "linux":
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     else:
-        store = dist.PrefixStore(team, dist.TCPStore(*seat.store, timeout=timeout))
-    if seat.namespace:
-        link.enter(seat.namespace)
-    torch.set_num_threads(seat.threads)
+        store = dist.PrefixStore(engine, dist.TCPStore(*rank_spec.store, timeout=timeout))
+    if rank_spec.namespace:
+        link.enter(rank_spec.namespace)
+    torch.set_num_threads(rank_spec.threads)
     device, backend = torch.device("cpu"), "gloo"
     if torch.cuda.is_available():
-        device, backend = torch.device("cuda", seat.local_rank), "cpu:gloo,cuda:nccl"
+        device, backend = torch.device("cuda", rank_spec.local_rank), "cpu:gloo,cuda:nccl"
         torch.cuda.set_device(device)
     dist.init_process_group(
-        backend, store=store, rank=seat.rank, world_size=seat.ranks, timeout=timeout
+        backend, store=store, rank=rank_spec.rank, world_size=rank_spec.ranks, timeout=timeout
     )
     return device
 
@@ -196,7 +196,7 @@ class Runner:
 
 
 def serve(
-    pipe: Connection, name: str, team: str, case: Case, seat: Seat, steps: int, log: Path
+    pipe: Connection, name: str, engine: str, case: Case, rank_spec: RankSpec, steps: int, log: Path
 ) -> None:
     """Answers each (command, *arguments) with (True, result) or (False, why)."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The coordinator ends its ranks.
@@ -204,7 +204,7 @@ def serve(
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     try:
-        runner = Runner(name, case, _join(seat, team, case.recipe.train.timeout_s), steps)
+        runner = Runner(name, case, _join(rank_spec, engine, case.recipe.train.timeout_s), steps)
         while True:
             command, *arguments = pipe.recv()
             pipe.send((True, getattr(runner, command)(*arguments)))

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tools.benchmark.case import Case
+from tools.benchmark.coordinator import EngineRanks, join_cluster
 from tools.benchmark.names import KERNELS
-from tools.benchmark.teams import Team, join_cluster
 from tools.planner.cases import CPU, make_case, plan_of
 from tools.planner.fitting import fit
 from yafsdp.planning import Machine, Plan
@@ -87,14 +87,16 @@ def measure(points: list[Point]) -> list[list[float]]:
         log = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "ranks.log"
         rates = {point.mbit for point in points}
         clusters = {mbit: stack.enter_context(join_cluster(RANKS, mbit, 600)) for mbit in rates}
-        teams = []
+        engines = []
         for point in points:
-            team = Team(clusters[point.mbit], KERNELS, point.case, 1 + ROUNDS * (STEPS + 1), log)
-            teams.append(stack.enter_context(contextlib.closing(team)))
-            team.call("train", 1)
+            engine = EngineRanks(
+                clusters[point.mbit], KERNELS, point.case, 1 + ROUNDS * (STEPS + 1), log
+            )
+            engines.append(stack.enter_context(contextlib.closing(engine)))
+            engine.call("train", 1)
         for number in range(ROUNDS):
             for index in random.Random(number).sample(range(len(points)), len(points)):
-                _cold, *seconds = teams[index].call("train", STEPS + 1)["seconds"]
+                _cold, *seconds = engines[index].call("train", STEPS + 1)["seconds"]
                 turns[index].append(statistics.mean(seconds))
     return turns
 

@@ -24,7 +24,7 @@ import torch.distributed as dist
 from tools.benchmark.case import Case
 from tools.benchmark.link import shaped_link
 from tools.benchmark.names import FLOOR
-from tools.benchmark.worker import TRAFFIC_STEPS, Seat, serve
+from tools.benchmark.worker import TRAFFIC_STEPS, RankSpec, serve
 from yafsdp.errors import UsageError
 from yafsdp.launch.process import hardware
 from yafsdp.launch.process.launcher import this_node
@@ -37,18 +37,18 @@ _PRELOAD = ["torch._dynamo", "torch.distributed.fsdp", "yafsdp.launch.run.build"
 
 @dataclass(frozen=True)
 class Cluster:
-    seats: list[Seat]
+    rank_specs: list[RankSpec]
     """The ranks that this coordinator starts."""
     store: dist.Store
-    teams: Iterator[int] = field(default_factory=itertools.count)
+    engines: Iterator[int] = field(default_factory=itertools.count)
 
     @property
     def leads(self) -> bool:
-        return self.seats[0].rank == 0
+        return self.rank_specs[0].rank == 0
 
     @property
     def ranks(self) -> int:
-        return self.seats[0].ranks
+        return self.rank_specs[0].ranks
 
 
 @contextlib.contextmanager
@@ -80,22 +80,26 @@ def join_cluster(
         if 0 < gpus < local_ranks:
             raise UsageError(f"--nproc: {local_ranks} ranks need as many GPUs; there are {gpus}")
         threads = max(1, hardware.usable_cores() // local_ranks)
-        seats = [Seat(r, ranks, local, local_ranks, threads, address) for r, local in places]
+        rank_specs = [
+            RankSpec(r, ranks, local, local_ranks, threads, address) for r, local in places
+        ]
         if link_mbit:
             if gpus or ranks < 2 or not isinstance(address, Path):
                 raise UsageError(
                     "--link shapes the traffic of two or more CPU ranks that this script starts "
                     "on one machine; hide any GPUs with CUDA_VISIBLE_DEVICES="
                 )
-            seats = stack.enter_context(_on_shaped_nodes(seats, nodes, link_mbit))
-        yield Cluster(seats, dist.PrefixStore("compare", store))
-        _leave_together(store, seats)
+            rank_specs = stack.enter_context(_on_shaped_nodes(rank_specs, nodes, link_mbit))
+        yield Cluster(rank_specs, dist.PrefixStore("compare", store))
+        _leave_together(store, rank_specs)
 
 
 @contextlib.contextmanager
-def _on_shaped_nodes(seats: list[Seat], nodes: int | None, mbit: float) -> Iterator[list[Seat]]:
+def _on_shaped_nodes(
+    rank_specs: list[RankSpec], nodes: int | None, mbit: float
+) -> Iterator[list[RankSpec]]:
     """Deals consecutive ranks into `nodes` namespaces, or by default each into its own."""
-    ranks = len(seats)
+    ranks = len(rank_specs)
     per_node = 1
     if nodes:
         if nodes < 2 or ranks % nodes:
@@ -103,45 +107,53 @@ def _on_shaped_nodes(seats: list[Seat], nodes: int | None, mbit: float) -> Itera
                 f"--nodes must be at least 2 and divide the {ranks} ranks of --nproc, not {nodes}"
             )
         per_node = ranks // nodes
-        seats = [
-            dataclasses.replace(seat, local_rank=seat.rank % per_node, local_ranks=per_node)
-            for seat in seats
+        rank_specs = [
+            dataclasses.replace(
+                rank_spec, local_rank=rank_spec.rank % per_node, local_ranks=per_node
+            )
+            for rank_spec in rank_specs
         ]
     with shaped_link(ranks // per_node, mbit) as spaces:
-        yield [dataclasses.replace(seat, namespace=spaces[seat.rank // per_node]) for seat in seats]
+        yield [
+            dataclasses.replace(rank_spec, namespace=spaces[rank_spec.rank // per_node])
+            for rank_spec in rank_specs
+        ]
 
 
-def _leave_together(store: dist.Store, seats: list[Seat]) -> None:
+def _leave_together(store: dist.Store, rank_specs: list[RankSpec]) -> None:
     """Rank 0's coordinator may hold the store, so it leaves last."""
-    if store.add("compare/left", len(seats)) == seats[0].ranks and seats[0].rank != 0:
+    if (
+        store.add("compare/left", len(rank_specs)) == rank_specs[0].ranks
+        and rank_specs[0].rank != 0
+    ):
         store.set("compare/all-left", "")
-    elif seats[0].rank == 0 and store.add("compare/left", 0) < seats[0].ranks:
+    elif rank_specs[0].rank == 0 and store.add("compare/left", 0) < rank_specs[0].ranks:
         store.wait(["compare/all-left"])
 
 
-class TeamFailed(Exception):
+class EngineFailed(Exception):
     """Some rank of an engine failed; the message says why."""
 
 
-class Team:
+class EngineRanks:
     """This coordinator's ranks of one engine."""
 
     def __init__(self, cluster: Cluster, name: str, case: Case, steps: int, log: Path) -> None:
-        key = f"team-{next(cluster.teams)}"
+        key = f"engine-{next(cluster.engines)}"
         self._store, self._ranks = dist.PrefixStore(key, cluster.store), cluster.ranks
         self._timeout_s = case.recipe.train.timeout_s
         self._calls = 0
         self._processes: dict[Any, Any] = {}
-        os.environ["OMP_NUM_THREADS"] = str(cluster.seats[0].threads)
+        os.environ["OMP_NUM_THREADS"] = str(cluster.rank_specs[0].threads)
         # Else the server, started in our root, takes kernels/ for transformers' `kernels`.
         os.environ["PYTHONSAFEPATH"] = "1"
         context = multiprocessing.get_context("forkserver")
         stock = ["yafsdp.models.hf.wrapper"] if case.spec.llama is None else []
         context.set_forkserver_preload(_PRELOAD + stock)
-        for seat in cluster.seats:
+        for rank_spec in cluster.rank_specs:
             ours, theirs = context.Pipe()
             process = context.Process(
-                target=serve, args=(theirs, name, key, case, seat, steps, log)
+                target=serve, args=(theirs, name, key, case, rank_spec, steps, log)
             )
             process.start()
             theirs.close()
@@ -182,7 +194,7 @@ class Team:
 
     def _raise_if_failed(self) -> None:
         if self._store.check(["failed"]):
-            raise TeamFailed(self._store.get("failed").decode())
+            raise EngineFailed(self._store.get("failed").decode())
 
     def close(self) -> None:
         for process in self._processes.values():
@@ -217,23 +229,23 @@ def run_rounds(
 ) -> dict[str, Record]:
     """Every engine does a round before any does the next, so that drift meets them alike."""
     records = {name: Record() for name in names}
-    teams: dict[str, Team] = {}
-    shaped = cluster.seats[0].namespace is not None
+    engines: dict[str, EngineRanks] = {}
+    shaped = cluster.rank_specs[0].namespace is not None
     steps = plan.warmup + plan.rounds * (plan.steps + 1) + (TRAFFIC_STEPS if shaped else 0)
 
     def visit(name: str, last: bool) -> None:
         # One that has waited for its turn has cold caches and may have prefetched for free.
-        untimed = 1 if name in teams else plan.warmup
-        if name not in teams:
-            teams[name] = Team(cluster, name, case, steps, logs / f"{name}.log")
-        record, team = records[name], teams[name]
-        record.rounds.append(team.call("train", untimed + plan.steps))
+        untimed = 1 if name in engines else plan.warmup
+        if name not in engines:
+            engines[name] = EngineRanks(cluster, name, case, steps, logs / f"{name}.log")
+        record, engine = records[name], engines[name]
+        record.rounds.append(engine.call("train", untimed + plan.steps))
         if last:
-            record.memory = team.call("memory")
+            record.memory = engine.call("memory")
             if shaped and name != FLOOR:
-                record.traffic = team.call("traffic")
+                record.traffic = engine.call("traffic")
             if shaped and not any(r.link_mbit for r in records.values()):
-                record.link_mbit = team.call("probe_link")
+                record.link_mbit = engine.call("probe_link")
 
     try:
         for number in range(plan.rounds):
@@ -243,12 +255,12 @@ def run_rounds(
                 if records[name].error is None:
                     try:
                         visit(name, last)
-                    except TeamFailed as failure:
+                    except EngineFailed as failure:
                         records[name].error = str(failure)
                         say(f"{name}: {failure}")
                     if plan.restart or last or records[name].error:
-                        teams.pop(name).close()
+                        engines.pop(name).close()
     finally:
-        for team in teams.values():
-            team.close()
+        for engine in engines.values():
+            engine.close()
     return records
