@@ -15,10 +15,18 @@ _MAX_CONFIG_BYTES = 8 * 2**20
 _INDEX = "model.safetensors.index.json"
 # The files of a hub model that ranks read beside its weights, and that an export hands on.
 _COMPANIONS = (
-    *("*config.json", "tokenizer*", "vocab.*", "merges.txt", "tekken.json", "*.tiktoken"),
+    *(
+        "config.json",
+        "*_config.json",
+        "tokenizer*",
+        "vocab.*",
+        "merges.txt",
+        "tekken.json",
+        "*.tiktoken",
+    ),
     *("spiece.model", "sentencepiece*", "added_tokens.json", "special_tokens_map.json"),
     *("chat_template.*", "additional_chat_templates/*"),
-    *("LICEN[CS]E*", "NOTICE*", "README.md", "USE_POLICY*"),
+    *("LICEN[CS]E*", "NOTICE*", "README.md", "USE_POLICY*", "*.py"),
 )
 
 

@@ -4,7 +4,7 @@ The answer comes from the checkpoints that exist, and not from the run's state, 
 failed is never counted on. Each checkpoint's `meta` may hold:
 
     diverged    whether its weights' loss was far above the run's earlier losses
-    eval        its held-out `loss`, and the digest of the held-out `data`
+    eval        under `keep_best`, its held-out `loss` and the digest of the held-out `data`
 """
 
 from collections.abc import Sequence

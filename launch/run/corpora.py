@@ -8,7 +8,7 @@ from yafsdp.data import Corpus, DataSpec, Tokenizer, parse_sources, prepare
 from yafsdp.data.sources import overlap_warnings
 from yafsdp.errors import UsageError
 from yafsdp.launch.recipe.schema import Recipe
-from yafsdp.launch.recipe.specs import run_dir
+from yafsdp.launch.recipe.specs import run_dir, tokenizer_name
 
 
 class Corpora(NamedTuple):
@@ -29,7 +29,7 @@ def data_spec(recipe: Recipe, held_out: bool = False) -> DataSpec:
         sources=parse_sources([source.model_dump(exclude_none=True) for source in sources]),
         columns=data.columns,
         seq_len=data.seq_len,
-        tokenizer=data.tokenizer or recipe.model.path or "bytes",
+        tokenizer=tokenizer_name(recipe),
         chat_template=data.chat_template,
         special_tokens=recipe.model.add_special_tokens,
         cache_dir=Path(data.cache_dir).expanduser() if data.cache_dir else run_dir(recipe) / "data",

@@ -82,7 +82,7 @@ class RunSaver:
             raise DivergenceError(f"{name} is not finite after step {step}, which is not saved.")
         diverged = self._has_diverged()
         meta = self._meta() | {"diverged": diverged}
-        if eval_loss is not None and math.isfinite(eval_loss):
+        if self.job.recipe.checkpoint.keep_best and eval_loss is not None and eval_loss < math.inf:
             meta["eval"] = {"loss": eval_loss, "data": self._eval_data}
             self._best_loss = min(self._best_loss, eval_loss)
         # Two failures in a row end the job at once, so that it does not train on for nothing.

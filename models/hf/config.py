@@ -1,6 +1,7 @@
 """Parses and checks, through transformers, the configs that our LLaMA does not implement."""
 
 import copy
+import json
 import re
 from typing import Any
 
@@ -15,9 +16,15 @@ _NOT_CAUSAL = ("cpmant", "xlnet")
 _DROPOUT_KEY = re.compile(r"dropout|pdrop|jitter_noise")
 
 
+def _untagged(entries: dict[str, Any]) -> Any:
+    """transformers saves an infinite number as `{"__float__": "Infinity"}`."""
+    tagged = entries.get("__float__") in ("Infinity", "-Infinity", "NaN")
+    return float(entries["__float__"]) if tagged else entries
+
+
 def parse(config: dict[str, Any]) -> Any:
     """Returns transformers' config object, or raises if the model is no trainable causal LM."""
-    settings = copy.deepcopy(config)
+    settings = json.loads(json.dumps(config), object_hook=_untagged)
     model_type = settings.pop("model_type")
     if model_type not in transformers.CONFIG_MAPPING:
         raise ModelError(

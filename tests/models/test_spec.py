@@ -117,3 +117,9 @@ def test_a_hub_model_downloads_only_what_is_needed(tmp_path, monkeypatch):
     assert asked == [["config.json"]]
     assert spec.weights_folder() == tmp_path
     assert asked[-1] == [shard]
+
+
+def test_a_saved_config_may_hold_an_infinity(tmp_path):
+    transformers.Mamba2Config().save_pretrained(tmp_path)
+    assert "__float__" in (tmp_path / "config.json").read_text()
+    assert models.from_pretrained(tmp_path).vocab_size == transformers.Mamba2Config().vocab_size

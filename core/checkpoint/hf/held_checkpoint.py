@@ -14,15 +14,17 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
-from yafsdp.checkpoint.errors import CheckpointError, DamagedError
+from yafsdp.checkpoint.errors import CheckpointError
 from yafsdp.checkpoint.manifest import (
     Manifest,
     first_whole,
     path_of_step,
     read_manifest,
+    read_manifests,
     step_folders,
 )
 from yafsdp.checkpoint.reader import Checkpoint
+from yafsdp.checkpoint.retention import best_by_data
 
 Step = int | Literal["best"] | None
 Opened = tuple[Checkpoint, Checkpoint]
@@ -61,29 +63,20 @@ def _choose(
     folder: Path, paths: dict[int, Path], step: Step, open_one: Callable[[Path], Opened]
 ) -> Opened:
     if step is not None and paths:
-        return open_one(path_of_step(folder, _best_step(folder, paths) if step == "best" else step))
+        return open_one(path_of_step(folder, _best_step(folder) if step == "best" else step))
     opened = first_whole(paths.values(), open_one, warn=True)
     if opened is None:
         raise CheckpointError(f"{folder} holds no checkpoint")
     return opened
 
 
-def _best_step(folder: Path, paths: dict[int, Path]) -> int:
-    def read(path: Path) -> Manifest:
-        try:
-            return read_manifest(path)
-        except DamagedError:
-            _check_present(path)
-            raise
-
-    newest = first_whole(paths.values(), read, warn=True)
-    position = newest and newest.meta.get("position")
-    if not isinstance(position, dict) or not isinstance(position.get("best_step"), int):
+def _best_step(folder: Path) -> int:
+    if not (best := best_by_data(read_manifests(folder))):
         raise CheckpointError(
             f"the checkpoints in {folder} name no best step. A run records one under "
             "checkpoint.keep_best=true, once it has measured its held-out loss. Give a step number."
         )
-    return int(position["best_step"])
+    return next(iter(best.values()))[1]
 
 
 def _check_present(path: Path) -> None:

@@ -116,15 +116,15 @@ def test_damage_is_reported_under_the_files_own_path(tmp_path, caplog):
         run.export(tmp_path / "out", step=2)
 
 
-def test_the_best_step_is_the_one_that_the_newest_checkpoint_names(tmp_path):
+def test_the_best_step_has_the_lowest_loss_on_the_latest_held_out_data(tmp_path):
     run = Run(tmp_path / "run", keep=None)
-    for meta in (None, {"position": {"best_step": None}}):
-        run.save(meta)
-        with pytest.raises(CheckpointError, match=r"checkpoint\.keep_best"):
-            run.export(tmp_path / "out", step="best")
-    run.save({"position": {"best_step": 2}})
+    run.save()
+    with pytest.raises(CheckpointError, match=r"checkpoint\.keep_best"):
+        run.export(tmp_path / "out", step="best")
+    for loss, data in ((0.1, "old"), (0.5, "new"), (0.7, "new")):
+        run.save({"eval": {"loss": loss, "data": data}})
     (run.folder / "checkpoints").rename(tmp_path / "elsewhere")  # As under `checkpoint.dir`.
     (run.folder / "checkpoints").symlink_to(tmp_path / "elsewhere")
-    assert run.export(tmp_path / "out", step="best") == 2
+    assert run.export(tmp_path / "out", step="best") == 3
     with pytest.raises(CheckpointError, match="the run's own files"):
         run.export(tmp_path / "elsewhere/out")

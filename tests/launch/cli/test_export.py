@@ -121,7 +121,7 @@ def test_a_folder_that_is_no_run_is_a_users_mistake(tmp_path, export):
 def test_a_step_is_a_number_or_best(tmp_path, export):
     run, weights = tmp_path / "run", {"weight": torch.ones(2)}
     for step in (1, 2):
-        save_run(run, {}, weights, step=step, meta={"position": {"best_step": 1}})
+        save_run(run, {}, weights, step=step, meta={"eval": {"loss": step, "data": ""}})
     code, output = export(run, tmp_path / "out", "--step", "best")
     assert code == 0 and "the model of step 1" in output
     code, output = export(run, tmp_path / "other", "--step", "last")
