@@ -107,16 +107,21 @@ class AnswerFinder:
             if text.startswith(head := prompt.removesuffix(self._chat.opener)):
                 return len(head)
         # The template rewrites earlier turns, so mark the answer's place with a placeholder. The
-        # rest of its tool calls and results go too, as a template may check their order.
+        # rest of its tool calls and results go too, as a template may check their order. System
+        # turns stay, as a template may move them to the front.
         messages = self._messages
         users = (n for n in range(index + 1, last) if messages[n]["role"] == "user")
-        later = messages[next(users, last) : last]
+        question = next(users, last)
+        later = [m for m in messages[index:question] if m["role"] in ("system", "developer")]
+        later += messages[question:last]
         marked = self._render([*messages[:index], PLACEHOLDER_ANSWER, *later], prompt=bool(later))
         before, found, _ = marked.partition(PLACEHOLDER)
         if prompt is not None:
             before = before.removesuffix(next(filter(before.endswith, self._chat.leads)))
         start = len(before) if text.startswith(before) else shared_length(before, text)
-        if not found or len(before) - start > _MAX_HEADER_CHARS:
+        # The texts may part within the header, but not within an earlier turn.
+        header = before[start:]
+        if not found or len(header) > _MAX_HEADER_CHARS or self._chat.stop_pattern.search(header):
             raise _not_found(index)
         return start
 

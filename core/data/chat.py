@@ -16,6 +16,7 @@ from yafsdp.data.tokenizer import Tokenizer, chat_format_of
 OFF_PROMPT = "whose last answer does not continue the chat template's generation prompt"
 NO_STOP = "with an earlier answer that the chat template does not end with a stop token"
 EARLY_STOP = "with a stop token inside an answer"
+FORMATTED = "with a stop token inside a question, as if the chat template was applied already"
 
 
 class RenderedChat:
@@ -79,6 +80,10 @@ class RenderedChat:
                 self.warnings.append(NO_STOP)
             if chat.stop_pattern.search(self.text, answer.start, answer.body_end):
                 self.warnings.append(EARLY_STOP)
+        if any(
+            m["role"] == "user" and chat.stop_pattern.search(m["content"]) for m in self._messages
+        ):
+            self.warnings.append(FORMATTED)
         by_index = dict(zip(indices, answers, strict=True))
         self.warnings += left_out(chat, self._messages, self._tools, self.text, by_index)
         # An answer that has lost its calls would teach the model to stop where a call belongs.

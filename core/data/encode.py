@@ -76,10 +76,15 @@ class _Piece(NamedTuple):
     last: bool
 
 
-def _rows(inputs: Sequence[Input], advance: Advance) -> Iterator[tuple[Row, Columns]]:
+def _rows(
+    inputs: Sequence[Input], advance: Advance, contents: Contents
+) -> Iterator[tuple[Row, Columns]]:
     for path, columns in inputs:
         for row in read_rows(path, columns.is_header, advance):
-            yield row, columns
+            if row.dropped:
+                contents.drop(row.dropped, row.place)
+            else:
+                yield row, columns
 
 
 def _batches(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
@@ -134,7 +139,8 @@ def write_documents(
             if piece.last:
                 writer.end_document()
 
-    pieces = itertools.chain.from_iterable(itertools.starmap(_pieces, _rows(inputs, advance)))
+    rows = _rows(inputs, advance, contents)
+    pieces = itertools.chain.from_iterable(itertools.starmap(_pieces, rows))
     with (
         closing(TokenWriter(prefix, tokenizer.vocab_size)) as writer,
         ThreadPoolExecutor(1) as pool,
@@ -152,10 +158,10 @@ def write_documents(
 
 
 def _rendered_chats(
-    inputs: Sequence[Input], tokenizer: Tokenizer, advance: Advance
+    rows: Iterable[tuple[Row, Columns]], tokenizer: Tokenizer
 ) -> Iterator[tuple[str, list[RenderedChat]]]:
     """Yields each row's place and its chats. A row with no answer to train on has no chats."""
-    for row, columns in _rows(inputs, advance):
+    for row, columns in rows:
         sides = conversations(row, columns)
         try:
             yield row.place, [RenderedChat(side, tokenizer) for side in sides]
@@ -206,7 +212,7 @@ def write_examples(
     `.mask` has a byte for each token, 1 for a target; `.counts` has each row's targets as int32.
     """
     contents, mask_digest = Contents(), hashlib.sha256()
-    rows = _rendered_chats(inputs, tokenizer, advance)
+    rows = _rendered_chats(_rows(inputs, advance, contents), tokenizer)
     with (
         closing(TokenWriter(prefix, tokenizer.vocab_size)) as writer,
         open(f"{prefix}.mask", "wb") as masks,

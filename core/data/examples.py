@@ -1,6 +1,7 @@
 """Converts a fine-tuning row, in any of the supported formats, to conversations."""
 
 import functools
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,13 +15,17 @@ MAX_MESSAGES = 2000
 
 BLANK_ANSWER = "with a blank answer, which teaches the model to say nothing"
 ODD_WEIGHT = "with a message weight other than 0 or 1, which counts as 1"
+QUOTED_TURNS = "with a list of messages in a text column, which is trained on as plain text"
 
 _ANSWER_COLUMNS = {"chosen", "rejected", "completion", "output", "messages", "conversations"}
 _LABEL_COLUMNS = ("label", "kto_tag")  # KTO's data sets mark a bad answer with one of these.
 # Other trainers give these columns to the chat template or the model.
 _UNSUPPORTED_COLUMNS = ("chat_template_kwargs", "documents", "functions", "image", "images")
-_WATCHED_COLUMNS = (*_LABEL_COLUMNS, *_UNSUPPORTED_COLUMNS, *REASONING_KEYS)
-_TRAIN_KEYS = ("train", "training", "loss")  # Other trainers read these in place of `weight`.
+_TEXT_COLUMNS = ("context", "system_prompt", *REASONING_KEYS)
+_WATCHED_COLUMNS = (*_LABEL_COLUMNS, *_UNSUPPORTED_COLUMNS, *_TEXT_COLUMNS)
+_TRAIN_KEYS = ("train", "training", "loss", "loss_mask")  # Other trainers' names for `weight`.
+_TEXT_KEYS = ("thought", "tool_plan", "function_calls")  # Only a few templates read these.
+_TURNS_START = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,7 @@ def conversations(row: Row, columns: Columns) -> list[Conversation]:
     texts = [n for n in ("prompt", "completion", "chosen", "rejected") if n in values]
     plain = bool(texts) and not (system or tools or any(map(cells.has_turns, texts)))
     doubts, unused = _other_columns(row, values, columns)
+    doubts += cells.warnings
     unused += cells.unused
     result: list[Conversation] = []
     for reply in replies:
@@ -77,16 +83,17 @@ def conversations(row: Row, columns: Columns) -> list[Conversation]:
         ]
         if not answers or any(message["content"] is None for message in messages):
             return []
-        warnings = list(doubts)
+        warnings, others = list(doubts), list(unused)
         if not result:
             blank = [_is_blank(messages[index]) for index in answers]
             if all(blank):
                 return []
             warnings += [BLANK_ANSWER] * any(blank)
         for index in answers:
-            if len(messages[index]) > 2:
-                warnings += _ignored_marks(messages[index])
-        result.append(Conversation(messages, answers, tools, plain, warnings, unused))
+            if len(answer := messages[index]) > 2:
+                warnings += _ignored_marks(answer)
+                others += [(k, answer[k]) for k in _TEXT_KEYS if isinstance(answer.get(k), str)]
+        result.append(Conversation(messages, answers, tools, plain, warnings, others))
     return result
 
 
@@ -128,7 +135,7 @@ def _other_columns(
     for key in _named(keys, _UNSUPPORTED_COLUMNS):
         if parsed(cells[key]) and key not in columns.renames.values():
             warnings.append(f"whose column {key!r} is not used")
-    texts = [(key, cells[key]) for key in _named(keys, REASONING_KEYS)]
+    texts = [(key, cells[key]) for key in _named(keys, _TEXT_COLUMNS)]
     # A system column gives way to a system turn. Only Alpaca's layout reads an input or a history.
     for name in ("system",) if "output" in values else ("system", "input", "history"):
         if value := values.get(name):
@@ -145,6 +152,7 @@ class _RowValues:
     def __init__(self, place: str, values: dict[str, Any], columns: Columns) -> None:
         self._place, self._values, self._renames = place, values, columns.renames
         self.unused: list[tuple[str, str]] = []
+        self.warnings: list[str] = []
 
     def _where(self, name: str) -> str:
         return f"{self._place}: column {self._renames.get(name, name)!r}"
@@ -173,7 +181,9 @@ class _RowValues:
     def turns(self, name: str, role_of_text: str | None = None) -> list[Message]:
         value = self._values[name]
         if role_of_text and not self.has_turns(name):
-            return [{"role": role_of_text, "content": self.text(name)}]
+            if _TURNS_START.match(text := self.text(name)):
+                self.warnings.append(QUOTED_TURNS)
+            return [{"role": role_of_text, "content": text}]
         entries = [value] if role_of_text and isinstance(value, dict) else self.json_list(name)
         where = self._where(name)
         return [read_message(entry, f"{where}, message {n}") for n, entry in enumerate(entries, 1)]

@@ -18,20 +18,28 @@ from typing import Any, BinaryIO
 from yafsdp.data.errors import DataError
 from yafsdp.data.files import COMPRESSIONS, KINDS, kind_of, some
 
+REPEATED_HEADER = "that repeat the header"
+EMPTY_CELLS = "with only empty cells"
+
 MAX_ROW_CHARS = 2**27
 _CHUNK_CHARS = 2**16
 _HEADER_SEARCH_LINES = 20
+_LFS_POINTER = re.compile(r"version https://git-lfs\S+\noid sha256:")
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")  # files that were joined by `cat` have inner BOMs
 
 
 @dataclass(frozen=True)
 class Row:
-    """A text file is one row, whose `values` are None and whose `chunks` are read lazily."""
+    """A text file is one row, whose `values` are None and whose `chunks` are read lazily.
+
+    `dropped` is the reason why a line of a table holds no data, so that it can be counted.
+    """
 
     place: str
     values: Mapping[str, Any] | None
     chunks: Iterable[str] = ()
+    dropped: str = ""
 
 
 def read_rows(
@@ -111,6 +119,11 @@ def _too_long(place: str) -> DataError:
 def _text_row(text: _TextReader, named_text: bool) -> Row:
     chunks = iter(lambda: text.read(_CHUNK_CHARS), "")
     first = next(chunks, "")
+    if _LFS_POINTER.match(first):
+        raise DataError(f"{text.path} is a Git LFS pointer; fetch the file with `git lfs pull`")
+    # Both are valid UTF-8. A quarter of their first characters are NUL, unlike those of any text.
+    if 4 * first.count("\0", 0, 512) > len(first[:512]):
+        raise DataError(f"{text.path} looks like a tar archive or UTF-16; it must be UTF-8 text")
     if not named_text and _JSON_START.match(first):
         raise DataError(
             f"{text.path} looks like JSON, but a file of this name is read as plain text; "
@@ -232,6 +245,13 @@ def title_notes(files: Iterable[tuple[Path, Callable[[list[str]], bool]]]) -> li
     return [f"note: not read: the titles above the header at {some(places)}"] if places else []
 
 
+def _as_header(cells: list[str], header: list[str]) -> list[str] | None:
+    """Recognizes a joined file's header, which may have a BOM and another order of columns."""
+    if cells and cells[0].startswith("\ufeff"):
+        cells = [cells[0][1:].strip('"'), *cells[1:]]
+    return cells if cells and cells[0] in header and sorted(cells) == sorted(header) else None
+
+
 def _csv_rows(text: _TextReader, is_header: Callable[[list[str]], bool]) -> Iterator[Row]:
     head, skipped, separator = _find_header(text, is_header)
     reader = csv.reader(
@@ -252,9 +272,13 @@ def _csv_rows(text: _TextReader, is_header: Callable[[list[str]], bool]) -> Iter
             ) from None
         if cells is None:
             return
-        if cells == header or not any(cell.strip() for cell in cells):
-            continue
-        if not header:
+        if not any(cell.strip() for cell in cells):
+            if header and (len(cells) > 1 or cells == [""]):  # Anything else is a blank line.
+                yield Row(place, None, dropped=EMPTY_CELLS)
+        elif repeated := _as_header(cells, header):
+            header = repeated
+            yield Row(place, None, dropped=REPEATED_HEADER)
+        elif not header:
             header = cells
             names = [name for name in header if name]
             if len(set(names)) < len(names):

@@ -43,13 +43,18 @@ def _repeats(inputs: list[Inputs]) -> list[str]:
 
 
 def overlap_warnings(training: DataSpec, held_out: DataSpec) -> list[str]:
-    """Warns of held-out files that the training data includes, as a folder easily does."""
+    """Warns of held-out files that the training data includes, and of slices of its splits."""
     trained, evaluated = (
         [path for files in list_inputs(spec, progress=False)[0] for path, _ in files]
         for spec in (training, held_out)
     )
     real = {path.resolve() for path in trained}
-    both = [path for path in evaluated if path.resolve() in real]
+    both = [str(path) for path in evaluated if path.resolve() in real]
+    splits = {(each.path, each.subset, each.split or "train") for each in training.sources}
+    for source in held_out.sources:
+        split, sliced, _ = (source.split or "").partition("[")
+        if sliced and (source.path, source.subset, split) in splits:
+            both.append(source.name)
     return [f"warning: not held out, as data.path has it too: {some(both)}"] if both else []
 
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from yafsdp.data.messages import Message, parsed
 
 NOT_AN_OBJECT = "whose tool arguments are not a JSON object, which the chat template expects"
+NULL_ARGUMENT = "with a null tool argument, which the model learns to write"
 
 PROBE_VALUE = "probe_value"
 _NAME, _ARGUMENTS = "probe_name", {"probe_key": PROBE_VALUE}
@@ -139,6 +140,9 @@ class ToolFormat:
         arguments = function.get("arguments")
         if arguments is None:
             arguments = function.pop("parameters", {})
+        # A table that is saved as JSON gives each call the arguments of all the others, as nulls.
+        if isinstance(arguments, dict) and None in arguments.values():
+            warnings.append(NULL_ARGUMENT)
         given = _Shape(isinstance(call.get("function"), dict), isinstance(arguments, str))
         shape = min(self._shapes, key=lambda s: (s.text != given.text, s.nested != given.nested))
         if shape.text and not given.text:

@@ -33,6 +33,8 @@ def command(
         steps = max(1, math.ceil(samples / batch))
     epochs = ", ".join(f"{count:,.2f}" for count in corpora[0].epochs(steps * batch))
     typer.echo(f"{steps:,} steps of {batch:,} samples are {epochs} epochs")
+    if loaded.data.phase > 1:
+        typer.echo("  as if from step 0: only `yafsdp train` reads where earlier phases stopped")
 
 
 def _print_samples(corpus: "Corpus", tokenizer: "Tokenizer", count: int) -> None:

@@ -39,6 +39,16 @@ def data_spec(recipe: Recipe, held_out: bool = False) -> DataSpec:
     )
 
 
+def _copies(training: Mapping[str, Any], held_out: Mapping[str, Any]) -> list[str]:
+    """Warns of the same tokens in other files, as when a hub data set has only one split."""
+    trained = {part["digest"] for source in training["sources"] for part in source["parts"]}
+    return [
+        f"warning: not held out, as data.path has the same tokens: {source['name']}"
+        for source in held_out["sources"]
+        if any(part["digest"] in trained for part in source["parts"])
+    ]
+
+
 def prepare_corpora(
     recipe: Recipe, vocab_size: int, progress: bool, resumes: Mapping[str, Any] | None = None
 ) -> Corpora:
@@ -51,7 +61,8 @@ def prepare_corpora(
     if data.eval_path:
         eval_spec = data_spec(recipe, held_out=True)
         manifest = prepare(eval_spec, vocab_size, progress, tokenizer).manifest
-        notes = manifest["notes"] + overlap_warnings(spec, eval_spec)
+        overlap = overlap_warnings(spec, eval_spec) or _copies(training.manifest, manifest)
+        notes = manifest["notes"] + overlap
         held_out = Corpus({**manifest, "notes": notes})
     elif data.eval_fraction:
         training, held_out = training.hold_out(data.eval_fraction, recipe.train.seed)

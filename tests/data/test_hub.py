@@ -14,7 +14,8 @@ import pytest
 
 from tests.data.mock_hub import serving
 from tests.data.support import byte_stream, corpus_of, stream
-from yafsdp.data import hub
+from yafsdp.data import DataSpec, Source, hub
+from yafsdp.data.sources import overlap_warnings
 
 CARD = b"""---
 configs:
@@ -48,6 +49,7 @@ READ = {
     "subset": ({"path": "org/two", "subset": "en"}, ["a", "b", "c"]),
     "both": ({"path": "org/two", "subset": "fr", "split": "books"}, ["livre"]),
     "slice": ({"path": "org/more", "split": "train[1:3]"}, ["x", "y"]),
+    "whole": ({"path": "org/more"}, list("wxyz")),
     "lines": ({"path": "org/lines"}, ["one", "two"]),
     "field": ({"path": "org/field"}, ["inner"]),
 }
@@ -117,6 +119,15 @@ def test_a_split_is_read_and_a_restart_needs_no_hub(fetched, monkeypatch, name):
     corpus = corpus_of(folder, [keys], seq_len=1, cache_dir=folder / "cache")
     assert stream(corpus) == byte_stream(items)
     assert "\n".join(corpus.summary()) == reports[name]
+
+
+def test_a_slice_of_the_training_split_is_not_held_out(fetched, monkeypatch):
+    monkeypatch.setattr(hub, "_download", None)
+    keys = {"objective": "pretrain", "seq_len": 1, "cache_dir": fetched[0] / "cache"}
+    held_out = DataSpec(sources=[Source(**READ["slice"][0])], held_out=True, **keys)
+    whole, other = (DataSpec(sources=[Source(path)], **keys) for path in ("org/more", "org/plain"))
+    (warning,) = overlap_warnings(whole, held_out)
+    assert warning.endswith("org/more:train[1:3]") and not overlap_warnings(other, held_out)
 
 
 @pytest.mark.parametrize("name", REFUSED)

@@ -11,10 +11,10 @@ from tests.data.families import FAMILIES, Family
 from tests.data.support import bpe, chat, corpus_of, encoded, texts
 from tests.data.test_chat import template
 from yafsdp.data import DataError, load_tokenizer
-from yafsdp.data.chat import EARLY_STOP, NO_STOP, OFF_PROMPT
+from yafsdp.data.chat import EARLY_STOP, FORMATTED, NO_STOP, OFF_PROMPT
 from yafsdp.data.encode import NO_ANSWER, SAME_SIDES
-from yafsdp.data.examples import BLANK_ANSWER, ODD_WEIGHT
-from yafsdp.data.tool_calls import NOT_AN_OBJECT
+from yafsdp.data.examples import BLANK_ANSWER, ODD_WEIGHT, QUOTED_TURNS
+from yafsdp.data.tool_calls import NOT_AN_OBJECT, NULL_ARGUMENT
 
 QUESTION, ANSWER = chat("where?", "here")
 RESULT = {"role": "tool", "content": "42"}
@@ -156,6 +156,27 @@ def test_system_text_that_only_a_prompt_shows(tmp_path):
     )
 
 
+def test_a_later_system_turn_that_the_template_moves_to_the_front(tmp_path):
+    source = (
+        "{% for m in messages if m.role == 'system' %}{{ m.content }}{% endfor %}"
+        "{% for m in messages if m.role != 'system' %}{{ '<|bot|>' + m.content + '</s>' if "
+        "m.role == 'assistant' else '<|user|>' + m.content }}{% endfor %}"
+        "{{ '<|bot|>' if add_generation_prompt }}"
+    )
+    messages = chat("q", "a", system="one") + chat("r", "b", system="two")
+    assert learnt(tmp_path, source, messages) == (
+        "onetwo<|user|>q<|bot|>[a</s>]<|user|>r<|bot|>[b</s>]",
+        [],
+    )
+
+
+def test_an_answer_that_cannot_be_told_from_the_turn_before_is_refused(tmp_path):
+    calls = "{{ messages | selectattr('tool_calls') | list | length if m.role == 'tool' }}"
+    source = template(calls + "{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}")
+    with pytest.raises(DataError, match="line 1: message 4 cannot be found"):
+        learnt(tmp_path, source, [QUESTION, calling({}), RESULT, calling({}), RESULT, ANSWER])
+
+
 def test_the_next_roles_token_ends_an_answer(tmp_path):
     source = (
         "{% for m in messages %}{{ '<|user|>' if m.role == 'user' else '<|bot|>' }}{{ m.content }}"
@@ -200,6 +221,15 @@ TWICE = [QUESTION, ANSWER] * 2
         ),
         ("qwen-2.5", [QUESTION, calling("{'port'")], {}, [NOT_AN_OBJECT]),
         ("qwen-2.5", chat("q", "a<|end|>b"), {}, [EARLY_STOP]),
+        ("qwen-2.5", chat("<|turn|>user\nq<|end|>\n", "a"), {}, [FORMATTED]),
+        ("qwen-2.5", [QUESTION, calling({"port": "x", "hill": None})], {}, [NULL_ARGUMENT]),
+        ("phi-3", None, {"prompt": "q", "completion": json.dumps([ANSWER])}, [QUOTED_TURNS]),
+        ("phi-3", None, {"prompt": repr([QUESTION]), "completion": "a"}, [QUOTED_TURNS]),
+        ("phi-3", None, {"prompt": "q", "completion": '[{"port": "x"}]'}, []),
+        ("phi-3", [QUESTION, {**ANSWER, "thought": "hm"}], {}, ["'thought'"]),
+        ("phi-3", [QUESTION, {**ANSWER, "loss_mask": 0}], {}, ["`loss_mask: false`"]),
+        ("phi-3", TWICE, {"context": "more", "system_prompt": ""}, ["column 'context'"]),
+        ("phi-3", TWICE, {"system_prompt": "be brief"}, ["column 'system_prompt'"]),
         (PLAIN, TWICE, {}, [NO_STOP]),
         ("phi-3", chat("q", " ", "r", "b"), {}, [BLANK_ANSWER]),
         ("phi-3", [QUESTION, {**ANSWER, "weight": 0.5}], {}, [ODD_WEIGHT]),

@@ -85,7 +85,26 @@ def test_titles_above_a_header_are_noted(tmp_path):
     for name, noted in [("titled.csv", True), ("excel.csv", False)]:
         (tmp_path / name).write_bytes(FORMS[name])
         note = f"  note: not read: the titles above the header at {tmp_path / name}, line 3"
-        assert corpus_of(tmp_path, tmp_path / name).summary()[1:] == [note] * noted
+        summary = corpus_of(tmp_path, tmp_path / name).summary()
+        assert [line for line in summary if "note" in line[:6]] == [note] * noted
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [
+        ("id,text\n1,a\nid,text\n2,b\n", rows.REPEATED_HEADER),
+        ("id,text\n1,a\ntext,id\nb,2\n", rows.REPEATED_HEADER),
+        ('\ufeff"id","text"\n1,a\n\ufeff"id","text"\n2,b\n', rows.REPEATED_HEADER),
+        ("text\na\n\ufefftext\nb\n", rows.REPEATED_HEADER),
+        ('text\na\n""\n\n \nb\n', rows.EMPTY_CELLS),
+        ("id,text\n1,a\n,\n\n2,b\n", rows.EMPTY_CELLS),
+    ],
+)
+def test_a_csv_line_without_data_is_counted(tmp_path, content, reason):
+    (path := tmp_path / "a.csv").write_bytes(content.encode())
+    corpus = corpus_of(tmp_path, path, held_out=True)
+    assert stream(corpus) == byte_stream(["a", "b"])
+    assert corpus.summary()[1:] == [f"  dropped 1 {reason}, the first at {path}, line 3"]
 
 
 def test_a_tsv_file_of_one_column_keeps_its_commas(tmp_path):
@@ -128,6 +147,9 @@ BAD = {
     "cut.arrow": (arrow()[:-20], "row 7: not readable as arrow"),
     "joined.arrow": (arrow() * 2, "more bytes follow the end of its stream"),
     "cut.feather": (arrow(pyarrow.ipc.new_file)[:-20], "not readable as arrow"),
+    "wide.txt": ("some words".encode("utf-16-le"), "a tar archive or UTF-16"),
+    "a.tar.gz": (gzip.compress(b"a.txt".ljust(512, b"\0") + b"a" * 9999), "a tar archive"),
+    "lfs.txt": (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "git lfs pull"),
     "rows.dat": (GOOD, "looks like JSON"),
     "a.jsonl.xz": (b"\xfd7zXZ", "or as one of .txt"),
     "empty.jsonl": (b"\n\n", "is empty"),

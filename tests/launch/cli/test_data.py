@@ -80,6 +80,10 @@ def test_inspect_counts_epochs_and_shows_what_is_held_out(tmp_path, yafsdp):
     assert "data.eval_path: a.jsonl: 10 rows" in output
     assert re.search(r"warning: 3 rows .*label.*, the first at b.jsonl, line 1", output)
     assert "warning: not held out, as data.path has it too: a.jsonl" in output
+    (tmp_path / "c.jsonl").write_bytes((tmp_path / "a.jsonl").read_bytes())
+    _, output = yafsdp(*command, "data.eval_path=[b.jsonl, c.jsonl]", "data.phase=2")
+    assert re.findall("has the same tokens: (.*)", output) == ["c.jsonl"]
+    assert "as if from step 0" in output
 
 
 def test_prepare_writes_token_files_and_replaces_none(tmp_path, yafsdp):
