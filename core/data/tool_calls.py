@@ -147,7 +147,7 @@ class ToolFormat:
         shape = min(self._shapes, key=lambda s: (s.text != given.text, s.nested != given.nested))
         if shape.text and not given.text:
             arguments = json.dumps(arguments, ensure_ascii=False, default=str)
-        elif given.text and not shape.text:
+        elif isinstance(arguments, str) and not shape.text:
             # The second pass reads arguments that were encoded twice.
             if isinstance(found := parsed(parsed(arguments.strip() or "{}")), dict):
                 arguments = found
