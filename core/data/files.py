@@ -202,8 +202,15 @@ class _Search:
     def in_split(self, found: list[Path], split: str) -> list[Path]:
         """The files of a folder that have the split's name as a word in their paths."""
         word = re.compile(rf"(?<![a-z]){re.escape(split.lower())}(?![a-z])")
+
+        def belongs(path: Path) -> bool:
+            """The outermost name of a split decides, so train/unit_test.jsonl is not in `test`."""
+            parts = [part.lower() for part in self.relative(path).parts]
+            naming = (part for part in parts if word.search(part) or _SPLIT_WORD.search(part))
+            return bool(word.search(next(naming, "")))
+
         inside = found if os.path.isdir(self._pattern) else []
-        if not (own := [path for path in inside if word.search(str(self.relative(path)).lower())]):
+        if not (own := list(filter(belongs, inside))):
             raise DataError(
                 f"{self._spec.key}: {self._source.path} has no split {split!r}; `split` is for a "
                 "hub data set, a saved DatasetDict, or a folder whose files are named after splits"
@@ -236,6 +243,8 @@ class _Search:
                 reason = "written by a run"
             elif folder.resolve() == self._cache or any(map(_CACHE_LOCK.fullmatch, names)):
                 reason = "a data cache"
+            elif folder.name == "_temporary":
+                reason = "Spark's unfinished output"
             elif any(name.endswith(".distcp") for name in names):
                 reason = "a checkpoint"
             elif _holds_model(names):

@@ -134,3 +134,11 @@ def test_data_may_lie_in_the_runs_own_folder(tmp_path):
         assert read(tmp_path, tmp_path / path, **keys)[0] == byte_stream(["data"])
     with pytest.raises(DataError, match="is a run's output_dir"):
         read(tmp_path, tmp_path, **keys)
+
+
+def test_the_outermost_split_name_decides_and_sparks_leftovers_are_not_data(tmp_path):
+    for name in ("train/unit_test.txt", "test/a.txt", "test/_temporary/0/a.txt"):
+        (path := tmp_path / "set" / name).parent.mkdir(parents=True)
+        path.write_text(name)
+    tokens, notes = read(tmp_path, tmp_path / "set", "test")
+    assert tokens == byte_stream(["test/a.txt"]) and "_temporary" in notes
