@@ -100,6 +100,8 @@ def _recipe_or_model(name: str, overrides: list[str]) -> "Recipe":
     from yafsdp.launch.recipe.loading import load_recipe, recipe_of_model, shipped_recipes
 
     path = Path(name).expanduser()
+    if path.name == "config.json":
+        return recipe_of_model("path", str(path.parent), overrides)
     if path.is_file() or name in shipped_recipes() or path.suffix.lower() in (".yaml", ".yml"):
         return load_recipe(name, overrides)
     if path.is_dir() or "/" in name:

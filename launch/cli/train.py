@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from yafsdp.errors import EXIT_RESUME
+from yafsdp.errors import EXIT_RESUME, UsageError
 from yafsdp.launch.cli.arguments import OverridesArgument, RecipeArgument
 from yafsdp.launch.process.console import outlive_output
 
@@ -35,15 +35,21 @@ def command(
     from yafsdp.launch.recipe.loading import load_recipe
 
     # Until ranks are training there is nothing to save, and all that is written is atomic.
-    # Ctrl-C unwinds, to restore the terminal; a library could swallow that, so SIGTERM does not.
-    signal.signal(signal.SIGINT, lambda *_: sys.exit(EXIT_RESUME))
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(EXIT_RESUME))
+    _exit_on_signals(EXIT_RESUME)
     outlive_output()
     back = [f"checkpoint.resume_from={resume_from}"] if resume_from else []
     loaded = load_recipe(recipe, [*(overrides or []), *back])
     if under_launcher():
+        if nproc and str(nproc) != os.environ.get("LOCAL_WORLD_SIZE", str(nproc)):
+            raise UsageError("--nproc: torchrun has started the ranks; use its --nproc-per-node")
         supervise(lambda: _run(loaded, None, as_rank=True))
     raise typer.Exit(_run(loaded, nproc, as_rank=False))
+
+
+def _exit_on_signals(code: int) -> None:
+    # Ctrl-C unwinds, to restore the terminal; a library could swallow that, so SIGTERM does not.
+    signal.signal(signal.SIGINT, lambda *_: sys.exit(code))
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(code))
 
 
 def _run(recipe: "Recipe", nproc: int | None, as_rank: bool) -> int:
@@ -76,4 +82,5 @@ def _run(recipe: "Recipe", nproc: int | None, as_rank: bool) -> int:
                 progress=lambda: getattr(resume.last_checkpoint(recipe), "step", 0),
                 finished=lambda: run_folder.is_finished(job.recipe),
             )
+        _exit_on_signals(status.code)  # MLflow may take minutes yet, but the outcome stands.
     return status.code

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import os
+import re
 import signal
 import sys
 import threading
@@ -12,7 +13,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, NoReturn
 
-from yafsdp.errors import EXIT_FAILED, UsageError, YafsdpError
+from yafsdp.errors import EXIT_FAILED, JobError, UsageError, YafsdpError
 from yafsdp.launch.process.compile_cache import keep_caches_on_node
 from yafsdp.launch.process.console import outlive_output, show_warnings
 from yafsdp.launch.process.rendezvous import Outcome
@@ -29,6 +30,14 @@ STORE_FD = "YAFSDP_STORE_FD"
 def under_launcher() -> bool:
     """Whether this process is a rank that torchrun or our launcher started."""
     return "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def is_timeout(error: BaseException) -> bool:
+    """gloo has no error type for this, only wordings. NCCL's watchdog aborts the process."""
+    import torch.distributed as dist
+
+    worded = re.search("Timed out waiting|timeout caused pair closure", str(error))
+    return bool(worded) or any(isinstance(e, dist.DistStoreError) for e in (error, error.__cause__))
 
 
 def init_ranks(timeout_s: float = 600) -> "torch.device":
@@ -56,7 +65,11 @@ def init_ranks(timeout_s: float = 600) -> "torch.device":
             world_size=size,
             master_listen_fd=int(os.environ[STORE_FD]) if rank == 0 else None,
         )
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    try:
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    except RuntimeError as error:
+        late = f" in train.timeout_s ({timeout_s:g} s)" if is_timeout(error) else ""
+        raise JobError(f"rank {rank} could not join the others{late}: {error}") from error
     return device
 
 

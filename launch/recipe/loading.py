@@ -1,6 +1,7 @@
 """Turns a recipe's name or file, and its overrides, into a checked `Recipe`."""
 
 import difflib
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import pydantic
 
 from yafsdp.errors import UsageError
 from yafsdp.launch.recipe.schema import ALTERNATIVES, Recipe, Section, section_type
-from yafsdp.launch.recipe.text import RecipeText, dump
+from yafsdp.launch.recipe.text import RecipeText
 from yafsdp.training.credentials import without_password
 
 # What other trainers call our keys.
@@ -19,10 +20,13 @@ _OTHER_TRAINERS = {
     "eval_steps": "train.eval_every",
     "learning_rate": "optim.lr",
     "logging_steps": "train.log_every",
+    "max_epochs": "train.epochs",
     "max_length": "data.seq_len",
     "max_steps": "train.steps",
     "num_train_epochs": "train.epochs",
+    "optimizer": "optim",
     "per_device_train_batch_size": "train.micro_batch_size",
+    "save_every": "checkpoint.every",
     "save_steps": "checkpoint.every",
     "save_total_limit": "checkpoint.keep",
 }
@@ -41,10 +45,10 @@ def _advice(key: str) -> str:
     keys, (section, _, leaf) = _keys(Recipe), key.lower().rpartition(".")
     siblings = {known.rpartition(".")[2]: known for known in keys if _parent(known) == section}
     moved = [known for known in keys if known.rpartition(".")[2] == leaf]
-    spelt = difflib.get_close_matches(leaf, siblings, n=1, cutoff=0.7)
-    near = moved or _OTHER_TRAINERS.get(leaf, "").split() or [siblings[name] for name in spelt]
+    spelt = difflib.get_close_matches(leaf, siblings, n=1, cutoff=0.8)
+    near = _OTHER_TRAINERS.get(leaf, "").split() or [siblings[name] for name in spelt] or moved
     if near:
-        return f"did you mean {' or '.join(near)}?"
+        return f"did you mean {' or '.join(near[:2])}?"
     return f"{section or 'a recipe'} has the keys {', '.join(siblings)}"
 
 
@@ -90,8 +94,8 @@ def load_recipe(path_or_name: str | Path, overrides: Sequence[str] = ()) -> Reci
 
 def recipe_of_model(key: str, model: str, overrides: Sequence[str] = ()) -> Recipe:
     """The defaults and `overrides`, with `model` as `model.name` or `model.path`."""
-    text = RecipeText(Path("command line"), dump({"model": {key: model}}))
-    _apply(text, overrides)
+    text = RecipeText(Path("command line"), "{}")
+    _apply(text, [f"model.{key}={json.dumps(model, ensure_ascii=False)}", *overrides])
     return _checked(text, {})
 
 
@@ -110,9 +114,8 @@ def _apply(text: RecipeText, overrides: Sequence[str]) -> None:
             continue
         given = [key for key in pair if section.get(key) is not None]
         last = max(given, key=lambda key: text.override_number(f"{name}.{key}"), default="")
-        if len({text.override_number(f"{name}.{key}") for key in given}) == 2:
-            given.remove(last)
-            del section[given[0]]
+        if len({text.override_number(f"{name}.{key}") for key in given}) == len(given) > 0:
+            section.pop(next(key for key in pair if key != last), None)
         elif len(given) == 2 and name != "model":  # The schema has more to say about the model.
             keys = " or ".join(f"{name}.{key}" for key in pair)
             raise UsageError(f"{text.place(f'{name}.{last}')}: give {keys}, not both")

@@ -39,6 +39,10 @@ def idle_settings(recipe: Recipe) -> list[str]:
         "optim.decay_steps": (optim.schedule == "constant" and not optim.warmup_ratio, schedule),
         "sharding.group_size": (mode not in ("hybrid", "hpz"), f"sharding.mode is {mode}"),
         "lora.dropout": (recipe.objective_class.has_reference, "this objective has no dropout"),
+        "checkpoint.keep_best": (
+            not (recipe.train.eval_every or recipe.checkpoint.every),
+            "train.eval_every is 0, and only the last step is evaluated",
+        ),
         "tracking.uri": (not recipe.tracking.enabled, "tracking.enabled is false"),
         "tracking.experiment": (not recipe.tracking.enabled, "tracking.enabled is false"),
     }

@@ -44,7 +44,7 @@ def _listed(value: Any) -> Any:
 
 
 def _folder(text: str) -> str:
-    if re.match(r"[A-Za-z][\w+.-]*://", text):
+    if re.match(r"[A-Za-z][\w+.-]*:/", text):
         raise ValueError(
             "should be a folder, not a URL. To keep the checkpoints in a bucket, mount it and set "
             "checkpoint.dir to that folder"
@@ -57,8 +57,7 @@ Size = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_whole)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 Folder = Annotated[Text, AfterValidator(_folder)]
-# The product of two such numbers still fits into fp32.
-Scale = Annotated[float, Field(ge=0, le=1e18)]
+Scale = Annotated[float, Field(ge=0)]
 _NULL_IS_EMPTY = BeforeValidator(lambda value: {} if value is None else value)
 _ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
@@ -282,7 +281,7 @@ class Sharding(Section):
 
 
 class Lora(Section):
-    rank: Annotated[Size, Field(le=2**20)] = Field(
+    rank: Annotated[Size, Field(le=2**16)] = Field(
         default=16, description="The rank of each adapter."
     )
     alpha: Annotated[Scale, Field(gt=0)] = Field(

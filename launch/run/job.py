@@ -55,7 +55,7 @@ def _with_steps(recipe: Recipe, corpus: data.Corpus, meta: dict[str, Any] | None
     position = meta["position"] if meta else {"step": 0, "samples": 0}
     wanted = max(1, math.ceil(round(train.epochs * corpus.epoch_samples, 6)))
     left = phase.first_sample + wanted - position["samples"]
-    steps = position["step"] + max(0, -(-left // train.global_batch_size))
+    steps = min(position["step"] + max(0, -(-left // train.global_batch_size)), 2**63 - 1)
     return recipe.model_copy(update={"train": train.model_copy(update={"steps": steps})})
 
 

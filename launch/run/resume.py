@@ -11,7 +11,7 @@ from yafsdp.errors import UsageError
 from yafsdp.launch.recipe import specs
 from yafsdp.launch.recipe.loading import stored_recipe
 from yafsdp.launch.recipe.review import differences, flat_values
-from yafsdp.launch.recipe.schema import Recipe
+from yafsdp.launch.recipe.schema import ALTERNATIVES, Recipe
 from yafsdp.launch.run.identity import weights_changes
 
 # Entries of config.json that say how it was saved or is served, and not what the model computes.
@@ -46,9 +46,14 @@ def default_checkpoint_dir(recipe: Recipe) -> Path:
 
 def checkpoint_dir(recipe: Recipe) -> Path:
     usual = default_checkpoint_dir(recipe)
-    if not recipe.checkpoint.dir:
-        return usual
-    folder = Path(recipe.checkpoint.dir).expanduser().absolute()
+    folder = Path(recipe.checkpoint.dir).expanduser().absolute() if recipe.checkpoint.dir else usual
+    if usual.is_symlink() and not usual.exists() and not step_folders(folder):
+        raise UsageError(
+            f"checkpoint.dir: the run's checkpoints were in {usual.readlink()}, which is gone; "
+            f"mount it or give its new place, or delete the link {usual} to start anew"
+        )
+    if usual.absolute() in folder.parents:
+        raise UsageError(f"checkpoint.dir: choose a folder outside {usual}, which will link to it")
     if folder.resolve() != usual.resolve() and step_folders(usual):
         raise UsageError(
             f"checkpoint.dir: the run's checkpoints are in {usual.resolve()}; move them to {folder}"
@@ -59,9 +64,21 @@ def checkpoint_dir(recipe: Recipe) -> Path:
 def changed_keys(meta: dict[str, Any], recipe: Recipe) -> list[str]:
     """How `recipe` differs from the one that a checkpoint was saved under."""
     with contextlib.suppress(UsageError):  # An earlier release may have allowed other values.
-        before, now = stored_recipe(meta.get("recipe", "")), stored_recipe(recipe.to_yaml())
-        return differences(flat_values(before), flat_values(now))
+        return differences(_given_values(meta.get("recipe", "")), _given_values(recipe.to_yaml()))
     return []
+
+
+def _given_values(text: str) -> dict[str, Any]:
+    values = flat_values(stored_recipe(text))
+    for section, usual, other in ALTERNATIVES:
+        if values[f"{section}.{other}"] is not None:
+            del values[f"{section}.{usual}"]
+    return values
+
+
+def run_keys(recipe: Recipe) -> str:
+    """The keys that need other values for a new run."""
+    return "output_dir and checkpoint.dir" if recipe.checkpoint.dir else "output_dir"
 
 
 def last_checkpoint(recipe: Recipe) -> checkpoint.Manifest | None:
@@ -104,9 +121,10 @@ def fixed_settings(recipe: Recipe, spec: models.ModelSpec) -> dict[str, Any]:
 
 def _refuse(recipe: Recipe, changes: list[str], advice: str = "") -> None:
     if changes:
+        folder = recipe.checkpoint.dir or recipe.output_dir
         raise UsageError(
-            "\n  ".join([f"{recipe.output_dir} holds another run:", *changes])
-            + f"\nUndo the change to resume it, or choose another output_dir.{advice}"
+            "\n  ".join([f"{folder} holds another run:", *changes])
+            + f"\nUndo the change to resume it, or choose another {run_keys(recipe)}.{advice}"
         )
 
 

@@ -22,10 +22,11 @@ from yafsdp.launch.run.resume import (
     default_checkpoint_dir,
     last_checkpoint,
     phase_of,
+    run_keys,
 )
 from yafsdp.launch.run.start import start_warnings, write_model_files
 from yafsdp.launch.run.tracked import tracker_for
-from yafsdp.training.metrics import METRICS_FILE
+from yafsdp.training.metrics import METRICS_FILE, MetricsFile
 from yafsdp.training.tracking import TRACKING_FILE
 
 logger = logging.getLogger(__name__)
@@ -74,17 +75,23 @@ def _link_checkpoints(recipe: Recipe) -> None:
         link.symlink_to(folder)
 
 
+def _abandoned(recipe: Recipe) -> list[Path]:
+    """The checkpoints that `--resume-from` leaves behind, newest first."""
+    start = last_checkpoint(recipe) if recipe.checkpoint.resume_from else None
+    if start is None or start.step != recipe.checkpoint.resume_from:
+        return []
+    return [path for step, path in step_folders(start.path.parent).items() if step > start.step]
+
+
 def _go_back(job: Job) -> None:
-    """Sets aside the checkpoints after `--resume-from`, newest first, each with the metrics."""
-    start = last_checkpoint(job.recipe)
-    if start is None or start.step != job.recipe.checkpoint.resume_from:
-        return
-    for step, path in step_folders(start.path.parent).items():
-        if step > start.step:
-            aside = set_aside(path, "abandoned")
-            with contextlib.suppress(FileNotFoundError):
-                shutil.copyfile(job.run_dir / METRICS_FILE, aside / METRICS_FILE)
-            print(f"moved {path} to {aside.name}; delete it to free its space")
+    paths = _abandoned(job.recipe)
+    for path in paths:
+        aside = set_aside(path, "abandoned")
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copyfile(job.run_dir / METRICS_FILE, aside / METRICS_FILE)
+        print(f"moved {path} to {aside.name}; delete it to free its space")
+    if paths:
+        MetricsFile(job.run_dir, job.recipe.checkpoint.resume_from or 0)  # It drops later rows.
 
 
 def _folders(recipe: Recipe) -> Iterable[Path]:
@@ -121,8 +128,10 @@ def owned(job: Job, world_size: int, *, wait_for_lock: bool = False) -> Iterator
             _lock(job, folder, stack, wait_for_lock)
         finished, status = is_finished(job.recipe), ExitStatus()
         _print_changes(job, finished)
-        if not finished:
+        # A finished run may still go back, or have only its checkpoint.dir left.
+        if not finished or _abandoned(job.recipe) or not (job.run_dir / RECIPE_FILE).exists():
             _write_files(job)
+        if not finished:
             _print_summary(job)
         if job.recipe.tracking.enabled:
             tracker = tracker_for(job, world_size)
@@ -136,11 +145,18 @@ def owned(job: Job, world_size: int, *, wait_for_lock: bool = False) -> Iterator
 def _print_changes(job: Job, finished: bool) -> None:
     last = last_checkpoint(job.recipe)
     changes = changed_keys(last.meta, job.recipe) if last else []
+    changes = [line for line in changes if not line.startswith("checkpoint.resume_from ")]
     if finished:
         key = "train.epochs" if job.recipe.train.epochs else "train.steps"
         print(f"{job.run_dir} has finished its steps; raise {key} to continue it", flush=True)
+    if last and (back := job.recipe.checkpoint.resume_from) and back != last.step:
+        print(
+            f"--resume-from: the run already went back to step {back}, and has reached step "
+            f"{last.step}. Leave it out when you change a key, or the run goes back again"
+        )
     if finished and changes:
-        title = "nothing was trained with these changes; for a new run, choose another output_dir:"
+        keys = run_keys(job.recipe)
+        title = f"nothing was trained with these changes; for a new run, choose another {keys}:"
         logger.warning("%s", "\n  ".join([title, *changes]))
     elif last and changes:
         print("\n  ".join([f"changed since step {last.step}:", *changes]))

@@ -18,7 +18,7 @@ from yafsdp.data import Corpus
 from yafsdp.data.tokenizer import digest_of
 from yafsdp.launch.recipe.schema import Recipe
 from yafsdp.launch.run.job import Job
-from yafsdp.launch.run.resume import Phase, checkpoint_dir, fixed_settings
+from yafsdp.launch.run.resume import Phase, checkpoint_dir, fixed_settings, run_keys
 from yafsdp.parallel.dims import ParallelDims
 from yafsdp.training import divergence
 from yafsdp.training.errors import DivergenceError
@@ -66,8 +66,8 @@ class RunSaver:
             self._best_loss = best.get(self._eval_data, (math.inf, 0))[0]
 
     def begin(self) -> None:
-        """Measures resumed weights that no earlier save has measured on this phase's data."""
-        if self.position.step and self.lowest_loss == math.inf:
+        """Measures the starting weights, unless an earlier save has measured this phase's data."""
+        if self.lowest_loss == math.inf:
             self.lowest_loss = min(math.inf, self.probe_loss())
 
     def wants(self, step: int, eval_loss: float | None) -> bool:
@@ -91,7 +91,8 @@ class RunSaver:
     def _has_diverged(self) -> bool:
         loss, lowest = self.probe_loss(), self.lowest_loss
         diverged = divergence.has_diverged(loss, lowest)
-        if diverged and not self._warned and self.dims.rank == 0:
+        last = self.position.step == self.job.recipe.train.steps
+        if diverged and (last or not self._warned) and self.dims.rank == 0:
             before = f", and was once {lowest:.3g}" if lowest < math.inf else ""
             found = f"after step {self.position.step}, the loss on a fixed batch is {loss:.3g}"
             logger.warning("%s%s: the run may have diverged. %s", found, before, self.way_back())
@@ -127,7 +128,8 @@ class RunSaver:
         """Tells the user how to return to the last checkpoint from before the run went wrong."""
         step = retention.last_good_step(read_manifests(self.checkpointer.folder))
         if step is None:
-            return "Lower optim.lr or check the data, and start again in another output_dir."
+            keys = run_keys(self.job.recipe)
+            return f"Lower optim.lr or check the data, and start again in another {keys}."
         return (
             f"Step {step} is kept. To go back to it, lower optim.lr or check the data, and run "
             f"the command with --resume-from {step}."

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from yafsdp import checkpoint, data
 from yafsdp.data.corpus import numbered
 from yafsdp.errors import EXIT_RESUME, JobError
+from yafsdp.launch.process.ranks import is_timeout
 from yafsdp.launch.recipe.schema import MAX_BATCH
 from yafsdp.launch.run import build, plans, resume
 from yafsdp.launch.run.job import Job
@@ -86,8 +87,10 @@ class Run:
         self.position = Position(**newest.meta["position"]) if newest else Position()
         self.phase = resume.phase_of(newest.meta if newest else None, recipe, job.corpus)
         self.corpus = self.phase.of(job.corpus)
-        same_data = newest and self.position.samples > self.phase.first_sample
-        lowest = newest.meta.get("lowest_loss") if newest and same_data else None
+        same_data = self.position.samples > self.phase.first_sample
+        # A new phase has a loss of its own, but must not make ruined weights count as good.
+        carries_on = newest and (same_data or newest.meta.get("diverged"))
+        lowest = newest.meta.get("lowest_loss") if newest and carries_on else None
         self.objective = build.objective(recipe, self.reference)
         self.saver = RunSaver(
             job=job,
@@ -213,14 +216,7 @@ class Run:
         return EXIT_RESUME
 
 
-def _is_timeout(error: BaseException) -> bool:
-    """gloo has no error type for this, only two wordings. NCCL's watchdog aborts the process."""
-    worded = re.search("Timed out waiting|timeout caused pair closure", str(error))
-    return bool(worded) or isinstance(error.__cause__, dist.DistStoreError)
-
-
-def train(job: Job, device: torch.device) -> int:
-    """Every rank calls this, in a process group."""
+def _train(job: Job, device: torch.device) -> int:
     check_same_job(job)
     dims = build.parallel_dims(job.recipe, device)
     if dims.nodes > 1:
@@ -237,11 +233,23 @@ def train(job: Job, device: torch.device) -> int:
         detail = f", asking for {asked[1]} more" if asked else ""
         advice = _planned(lambda: plans.out_of_memory_advice(*setting)) or "lower the micro-batch"
         raise JobError(f"rank {dims.rank} ran out of memory{detail}: {advice}") from error
-    except RuntimeError as error:
-        if _is_timeout(error):
+
+
+def train(job: Job, device: torch.device) -> int:
+    """Every rank calls this, in a process group."""
+    try:
+        return _train(job, device)
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):
+            raise JobError(
+                f"rank {dist.get_rank()} ran out of host memory: lower train.micro_batch_size, "
+                "train.global_batch_size or data.seq_len, or take a smaller model"
+            ) from error
+        if is_timeout(error):
+            seconds = job.recipe.train.timeout_s
             cause = " ".join([str(error), *getattr(error, "__notes__", [])])
             raise JobError(
-                f"rank {dims.rank} waited train.timeout_s ({job.recipe.train.timeout_s:g} s) "
+                f"rank {dist.get_rank()} waited train.timeout_s ({seconds:g} s) "
                 f"for another rank, which hangs or is slow: {cause}"
             ) from error
         raise

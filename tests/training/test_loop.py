@@ -233,6 +233,7 @@ def _guard_reads(run):
     def check(*_):
         assert run.reads or not run.position.step
 
+    run.saver.begin()  # It reads a loss once, before the loop.
     run.reads = 0
     run.model.register_forward_hook(lambda _, __, losses: losses.as_subclass(Guarded))
     run.optimizer.register_step_post_hook(guard_norm)

@@ -48,7 +48,7 @@ def test_the_last_good_checkpoint_outlives_a_divergence(ranks, tmp_path, lr, ste
     assert all(tensor.isfinite().all() for tensor in saved(ruined).values())
 
 
-def test_going_back_gives_the_unbroken_run_and_happens_once(ranks, tmp_path):
+def test_going_back_gives_the_unbroken_run_and_happens_once(ranks, tmp_path, capsys):
     whole = small_recipe(tmp_path, "train.steps=10", name="whole")
     train(ranks, 2, whole)
     train(ranks, 2, small_recipe(tmp_path, ONE, "train.steps=4"))
@@ -61,10 +61,26 @@ def test_going_back_gives_the_unbroken_run_and_happens_once(ranks, tmp_path):
     code, output = train(ranks, 2, back, functools.partial(_signal_at, 6, 0, signal.SIGTERM))
     assert code == 75 and "resuming from step 4" in output
     assert "resuming from step 7" in train(ranks, 2, back)[1]
+    assert "already went back to step 4, and has reached step 7" in capsys.readouterr().out
     assert kept(back) == ["abandoned-step-12", "step-10"] and is_finished(back)
     assert_same_run(back, whole, exact=True)
     history = tmp_path / "run/checkpoints/abandoned-step-12/metrics.jsonl"
     assert len(history.read_text().splitlines()) == 12
+
+
+def test_a_new_phase_and_a_return_to_the_last_step_keep_the_good_weights(ranks, tmp_path):
+    train(ranks, 2, small_recipe(tmp_path, ONE, "train.steps=2"))
+    train(ranks, 2, small_recipe(tmp_path, ONE, "train.steps=4", "optim.lr=10"))
+    train(ranks, 2, later := small_recipe(tmp_path, ONE, "data.phase=2"))
+    assert kept(later) == ["step-2", "step-6"]
+    back = small_recipe(tmp_path, ONE, "train.steps=2", "checkpoint.resume_from=2")
+    with owned(prepare_job(back, 2), 2):
+        assert kept(back) == ["abandoned-step-6", "step-2"] and column(back, "step") == [1, 2]
+
+
+def test_weights_that_were_ruined_before_the_first_save_are_not_offered(ranks, tmp_path):
+    _, output = train(ranks, 2, small_recipe(tmp_path, ONE, "optim.lr=30"), _print_warnings)
+    assert "after step 2" in output and "after step 6" in output and "is kept" not in output
 
 
 def _spoil(name, run):
@@ -178,3 +194,13 @@ def test_checkpoint_dir_takes_the_checkpoints_and_the_run_folder_links_to_it(ran
     with owned(other, 2), pytest.raises(UsageError, match="in use"):
         owned(prepare_job(small_recipe(tmp_path, elsewhere), 2), 2).__enter__()
     assert storage.list_folder(tmp_path / "other/model")
+    with owned(prepare_job(small_recipe(tmp_path, elsewhere, "train.steps=3", name="done"), 2), 2):
+        assert (tmp_path / "done/checkpoints/step-3").is_dir() and (
+            tmp_path / "done/model"
+        ).is_dir()
+    (tmp_path / "big").rename(tmp_path / "moved")
+    for keys in ([], [elsewhere]):
+        with pytest.raises(UsageError, match=r"were in .*big/disk, which is gone"):
+            prepare_job(small_recipe(tmp_path, *keys), 2)
+    moved = small_recipe(tmp_path, f"checkpoint.dir={tmp_path / 'moved/disk'}", "train.steps=3")
+    assert is_finished(moved)

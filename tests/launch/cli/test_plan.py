@@ -204,8 +204,8 @@ def test_an_out_of_memory_error_that_was_not_predicted_still_gets_a_change(plan)
 def test_a_bare_preset_or_model_folder_is_planned_with_the_defaults(run, plan, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(preset("tiny").hf_config))
     (tmp_path / "mine.yaml").write_text("model: {name: tiny}")
-    names = tmp_path / "mine.yaml", "tiny", tmp_path
+    names = tmp_path / "mine.yaml", "tiny", tmp_path, tmp_path / "config.json"
     by_recipe, *others = (plan(f"{name} data.seq_len=64 --gpus 2") for name in names)
-    assert others == [by_recipe, by_recipe]
+    assert others == [by_recipe] * 3
     code, output = run("llama3-9b")
     assert code == 2 and "llama3-8b-sft" in output and "tiny" in output

@@ -17,6 +17,7 @@ from tests.training.runs import metrics, small_overrides, small_recipe, train
 from tests.training.test_tracking import only_run
 from yafsdp.checkpoint import peek
 from yafsdp.launch import cli
+from yafsdp.launch.cli import train as train_command
 from yafsdp.training import tracking
 
 SYSTEM_METRICS = {
@@ -100,6 +101,7 @@ def run_here(monkeypatch, capsys, *argv):
         ("train.global_batch_size=5", "train.global_batch_size"),
         ("output_dir=empty.txt", "empty.txt"),
         ("output_dir=s3://bucket/run", "checkpoint.dir"),
+        ("checkpoint.dir=run/checkpoints/new", "choose a folder outside"),
         ("checkpoint.keep_best=true", "needs held-out data"),
         ("checkpoint.resume_from=3", "no checkpoint of step 3"),
         ("train={steps: 3, epochs: 1}", "train.steps or train.epochs"),
@@ -121,6 +123,22 @@ def test_a_finished_run_starts_no_rank(ranks, tmp_path, monkeypatch, capsys, cap
     assert code == 0 and "raise train.steps" in output.out and not caplog.text
     assert run_here(monkeypatch, capsys, *argv, "optim.lr=0.5")[0] == 0
     assert "optim.lr was 0.01 and is now 0.5" in caplog.text
+
+
+def test_a_signal_after_a_failure_does_not_change_the_exit_code(tmp_path, monkeypatch):
+    handlers = {}
+    monkeypatch.setattr(signal, "signal", handlers.__setitem__)
+    monkeypatch.setattr("yafsdp.launch.process.launcher.launch", lambda *_, **__: 1)
+    assert train_command._run(small_recipe(tmp_path), 1, as_rank=False) == 1
+    with pytest.raises(SystemExit, match=r"^1$"):
+        handlers[signal.SIGINT]()
+
+
+def test_nproc_is_refused_if_torchrun_started_other_ranks(monkeypatch, capsys):
+    for name, value in {"LOCAL_RANK": "0", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}.items():
+        monkeypatch.setenv(name, value)
+    code, output = run_here(monkeypatch, capsys, "train", "demo", "--nproc", 4)
+    assert code == 2 and "--nproc-per-node" in output.err
 
 
 def test_the_version(monkeypatch, capsys):

@@ -105,6 +105,10 @@ def test_a_file_as_people_save_it(load, content):
         ("train.stpes=3", "train.stpes: unknown key; did you mean train.steps?"),
         ("train.lr=3", "did you mean optim.lr?"),
         ("optimizer.lr=3", "optimizer: unknown key; did you mean optim?"),
+        ("optim.beta=0.9", "did you mean optim.betas?"),
+        ("checkpoint.save_every=9", "did you mean checkpoint.every?"),
+        ("checkpoint.keep_last=2", "checkpoint has the keys"),
+        ("output_dir=dbfs:/runs", "not a URL"),
         ("train=3", "train: this is a section of keys"),
         ("optim.lr", "an override is written key=value"),
         ("data.path=[a", "command line: data.path: not valid YAML"),
@@ -204,6 +208,7 @@ def test_the_later_of_two_alternatives_wins_and_reads_back():
     assert (recipe.train.epochs, recipe.optim.warmup_steps) == (2, 0)
     assert stored_recipe(recipe.to_yaml()) == recipe
     assert load_recipe("demo", ["train.epochs=2", "train.steps=5"]).train.epochs is None
+    assert load_recipe("demo", ["train.steps=null", "train.epochs=2"]).train.epochs == 2
 
 
 def test_a_setting_with_no_effect_is_named():
@@ -212,3 +217,5 @@ def test_a_setting_with_no_effect_is_named():
     for key in (*idle, "data.chat_template=x.jinja", "optim.warmup_steps=1e6"):
         (line,) = idle_settings(load_recipe("demo", [key]))
         assert key.partition("=")[0] in line
+    best = ["data.eval_fraction=0.1", "checkpoint={keep_best: true, every: 0}"]
+    assert "checkpoint.keep_best has no effect" in idle_settings(load_recipe("demo", best))[0]
