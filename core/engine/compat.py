@@ -88,6 +88,11 @@ def aliases(tensor: torch.Tensor) -> int:
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
 
 
+def write_mark(tensor: torch.Tensor) -> tuple[int, int]:
+    """It changes with a write in place, and with an assignment to `.data`."""
+    return tensor._version, torch._C._storage_address(tensor)  # type: ignore[attr-defined]
+
+
 def set_versions(tensors: Sequence[torch.Tensor], versions: Sequence[int]) -> None:
     torch._C._autograd._unsafe_set_version_counter(tuple(tensors), tuple(versions))
 

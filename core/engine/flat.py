@@ -19,6 +19,8 @@ from yafsdp.engine.write_tracker import WriteStamp, WriteTracker
 
 # A module and the name under which it holds a parameter.
 Site = tuple[nn.Module, str]
+# Left on a parameter whose values a flat has taken in, for an optimizer that still holds it.
+REPLACED = "_yafsdp_replaced"
 
 
 class FlatParamGroup(FlatViews):
@@ -52,9 +54,9 @@ class FlatParamGroup(FlatViews):
         # What the modules hold in place of the sharded parameters: during a call, and after one.
         self._in_use: list[Sequence[torch.Tensor]] = []
         self._unsharded: Sequence[torch.Tensor] | None = None
-        # What the modules show after a forward. Each plain one has its version and its flag.
+        # What the modules show after a forward. Each plain one has its mark and its flag.
         self._keeps = False
-        self._kept: list[tuple[torch.Tensor, int, bool]] = []
+        self._kept: list[tuple[torch.Tensor, tuple[int, int], bool]] = []
         self._store(originals, settings.device, writes=0)
         self.check_dtypes()
 
@@ -121,7 +123,7 @@ class FlatParamGroup(FlatViews):
         if not self._in_use:
             self._keeps, self.tracker.after_write = True, self.forget_kept
             plain = [] if isinstance(weights[0], KeptWeight) else weights
-            self._kept = [(each, compat.version(each), each.requires_grad) for each in plain]
+            self._kept = [(each, compat.write_mark(each), each.requires_grad) for each in plain]
             for sites, weight in zip(self.sites, weights, strict=True):
                 for module, name in sites:
                     vars(module)[name] = weight
@@ -133,10 +135,10 @@ class FlatParamGroup(FlatViews):
         for sites in self.sites:
             for module, name in sites:
                 vars(module).pop(name, None)
-        for index, (weight, version, was_trainable) in enumerate(kept):
+        for index, (weight, mark, was_trainable) in enumerate(kept):
             if weight.requires_grad != was_trainable:  # The user changed it on the module.
                 self.parameters[index].requires_grad_(not was_trainable)
-            if compat.version(weight) != version:
+            if compat.write_mark(weight) != mark:
                 self.refuse_write(index)
 
     def refuse_write(self, index: int | None) -> NoReturn:
@@ -218,6 +220,8 @@ class FlatParamGroup(FlatViews):
                 else:
                     sharded = ShardedTensor(piece, value.shape, split, self.tracker)
                     parameter = nn.Parameter(sharded, value.requires_grad)
+                    if not isinstance(value, ShardedTensor):
+                        vars(value)[REPLACED] = True
                 self.parameters.append(parameter)
         self.copy = self.copy_stamp = None
         self.gradients = GradientShard(self, self.parameters, self.tracker)

@@ -55,6 +55,9 @@ class KeptView(torch.Tensor):
     def data(self, value: torch.Tensor) -> None:
         self._refuse_write()
 
+    def __format__(self, spec: str) -> str:
+        return format(self.clone(), spec)  # torch formats no subclass as a number.
+
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         return self.detach().clone().requires_grad_(self.requires_grad)
 

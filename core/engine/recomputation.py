@@ -35,13 +35,12 @@ class CheckpointRegions:
     def enter(self, call: UnitCall, hooks: Sequence[compat.SavedTensorHooks]) -> None:
         """Records the call's beginning. In a recomputation this may raise torch's early stop."""
         for each in (each for each in hooks if each.checkpoint is not None):
-            saved = each.pack(self._empty) if call.has_backward else None
+            saved = each.pack(self._empty)
             if not each.recomputes:
                 region = self._regions.setdefault(each.checkpoint, CheckpointRegion())
                 region.events.append(call)
                 call.regions.append(region)
-                if saved is not None:
-                    region.recompute = _unpacker(each.unpack, saved)
+                region.recompute = _unpacker(each.unpack, saved)
 
 
 def _unpacker(unpack: Callable[[Any], object], saved: object) -> Callable[[], bool]:

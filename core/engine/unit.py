@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from yafsdp.engine import compat
-from yafsdp.engine.flat import FlatParamGroup, Site, flat_of
+from yafsdp.engine.flat import REPLACED, FlatParamGroup, Site, flat_of
 from yafsdp.engine.kept_weight import KeptView
 from yafsdp.engine.settings import EngineOptions, UnitSettings, stays_gathered
 from yafsdp.engine.tensor import ShardedTensor
@@ -39,7 +39,7 @@ def stale_among(parameters: Sequence[torch.Tensor]) -> torch.Tensor | None:
     held = {id(each) for flat in set(flats) if flat is not None for each in flat.parameters}
     for parameter, flat in zip(parameters, flats, strict=True):
         if id(parameter) not in held and (
-            flat is not None or _TAKEN in vars(parameter) or isinstance(parameter, KeptView)
+            flat is not None or REPLACED in vars(parameter) or isinstance(parameter, KeptView)
         ):
             return parameter
     return None

@@ -73,10 +73,11 @@ def the_roots_weight_is_written_after_evaluation():
 @scenario
 def the_roots_weight_is_written_after_a_forward_with_gradients():
     model, twin = pair()
-    loss_of(model, 0, 0)
-    nn.init.zeros_(model.head.weight)
-    with pytest.raises(RuntimeError, match=WRITTEN):
-        model.state_dict()
+    for write in (nn.init.zeros_, lambda weight: setattr(weight, "data", weight.data * 0)):
+        loss_of(model, 0, 0)
+        write(model.head.weight)
+        with pytest.raises(RuntimeError, match=WRITTEN):
+            model.state_dict()
     train_both(model, twin, steps=1)
 
 
@@ -87,6 +88,7 @@ def the_roots_weight_is_read_after_evaluation():
         backward(each, 0, 0)
         evaluate(each)
     torch.testing.assert_close(model.head.weight.grad.full_tensor(), twin.head.weight.grad)
+    assert f"{model.head.weight[0, 0]:.3f}" == f"{twin.head.weight[0, 0]:.3f}"
     torch.save(model.head.weight, file := io.BytesIO())
     for copied in (torch.load(io.BytesIO(file.getvalue())), copy.deepcopy(model.head.weight)):
         assert type(copied) is torch.Tensor and torch.equal(copied, twin.head.weight)
@@ -281,6 +283,11 @@ def an_optimizer_holds_what_is_not_a_parameter():
         backward(model, 0, 0)
         with refused():
             optimizer.step()
+    assign_one()
+    optimizer = yafsdp.AdamW(model.parameters())  # The next forward shards the new weight.
+    backward(model, 0, 0)
+    with refused():
+        optimizer.step()
     evaluate(model)
     for tensors in ([model.head.weight], list(model.state_dict().values())):
         with refused():

@@ -97,6 +97,19 @@ def one_rank_throws_a_non_reentrant_result_away():
     check_blocks([Block, Outer, Block], run)
 
 
+def a_non_reentrant_region_ends_with_calls_without_gradients_and_a_branch():
+    def run(x, a, b, c, d):
+        def region(x):
+            x = a(x)
+            with torch.no_grad():
+                shift = d(c(b(x)))
+            return (x + shift).tanh() if Turn.mine else x + shift
+
+        return non_reentrant(region, x)
+
+    check_blocks([Block] * 4, run)
+
+
 class InChunks(torch.autograd.Function):
     """Recomputes each row apart, and only then takes their gradients one by one."""
 
@@ -174,6 +187,7 @@ def recomputation_costs_no_gather_and_keeps_no_input():
         a_non_reentrant_block_with_an_inner_unit_and_then_a_branch,
         one_rank_uses_no_weights_in_a_recomputation,
         one_rank_throws_a_non_reentrant_result_away,
+        a_non_reentrant_region_ends_with_calls_without_gradients_and_a_branch,
         a_function_of_ones_own_recomputes_in_chunks,
         pytest.param(selective_recomputation_and_offloading, marks=pytest.mark.slow),
         a_gradient_is_taken_within_a_forward,
