@@ -13,7 +13,6 @@ from yafsdp.models.spec import ModelSpec, from_hf_config
 _LLAMA_KEYS = {
     *(field.name for field in dataclasses.fields(LlamaConfig) if field.name != "rope_type"),
     *("rope_parameters", "model_type", "hidden_act", "max_position_embeddings"),
-    *("bos_token_id", "eos_token_id"),
 }
 _SET_ELSEWHERE = {
     "dtype": "train.precision, or `yafsdp export --dtype`",
@@ -34,7 +33,8 @@ def configured(base: Mapping[str, Any], asked: Mapping[str, Any], source: str | 
             raise ModelError(f"{key} has no effect here; use {instead}")
     if type(length := asked.get("max_position_embeddings", 1)) is not int or length < 1:
         raise ModelError(f"max_position_embeddings must be a positive whole number, not {length!r}")
-    if config.get("model_type") in ("llama", "mistral") and asked.keys() <= _LLAMA_KEYS:
+    ids = {key for key in ("bos_token_id", "eos_token_id") if type(asked.get(key)) is int}
+    if config.get("model_type") in ("llama", "mistral") and asked.keys() <= _LLAMA_KEYS | ids:
         spec = from_hf_config(config, source)
         read = {
             "rope_theta",
@@ -62,7 +62,9 @@ def with_vocabulary(spec: ModelSpec, size: int) -> ModelSpec:
     if "vocab_size" in config or "text_config" not in config:
         config = config | entry
     grown = from_hf_config(config, spec.source)
-    if grown.vocab_size != size:
+    # Gemma 3n and 4 look each token up in a second table too.
+    second_table = (config.get("text_config") or config).get("vocab_size_per_layer_input")
+    if grown.vocab_size != size or (second_table or size) < size:
         raise ModelError(f"the vocabulary of a {config['model_type']!r} model cannot be grown")
     return grown
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,19 +12,13 @@ from yafsdp.models.errors import ModelError
 from yafsdp.models.llama.config import LlamaConfig, llama_config
 from yafsdp.models.overrides import merged
 
+logger = logging.getLogger(__name__)
+
 _MAX_CONFIG_BYTES = 8 * 2**20
 _INDEX = "model.safetensors.index.json"
-# The files of a hub model that ranks read beside its weights, and that an export hands on.
+# The files of a hub model that an export hands on, besides its configs.
 _COMPANIONS = (
-    *(
-        "config.json",
-        "*_config.json",
-        "tokenizer*",
-        "vocab.*",
-        "merges.txt",
-        "tekken.json",
-        "*.tiktoken",
-    ),
+    *("tokenizer*", "vocab.*", "merges.txt", "tekken.json", "*.tiktoken"),
     *("spiece.model", "sentencepiece*", "added_tokens.json", "special_tokens_map.json"),
     *("chat_template.*", "additional_chat_templates/*"),
     *("LICEN[CS]E*", "NOTICE*", "README.md", "USE_POLICY*", "*.py"),
@@ -78,7 +73,11 @@ class ModelSpec:
             return folder
         if not folder.is_dir():
             # Repositories often hold the weights again in other formats and precisions.
-            folder = _download(self.source, [*_COMPANIONS, _INDEX, "model.safetensors"])
+            folder = _download(self.source, ["*config.json", _INDEX, "model.safetensors"])
+            try:
+                _download(self.source, list(_COMPANIONS))
+            except ModelError as error:  # An offline host's cache may hold only what loads.
+                logger.warning("an export may lack some of the model's other files: %s", error)
             if (folder / _INDEX).is_file():
                 shards = read_json_object(folder / _INDEX, ModelError).get("weight_map", {})
                 folder = _download(self.source, sorted(set(shards.values())))

@@ -13,7 +13,7 @@ from yafsdp.launch.recipe.earlier_run import EarlierRun
 from yafsdp.launch.recipe.schema import Recipe
 from yafsdp.models.configure import configured, context_length, with_vocabulary
 from yafsdp.models.presets import preset_config, preset_entries, without_nulls
-from yafsdp.models.spec import read_config
+from yafsdp.models.spec import is_run, read_config
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +45,8 @@ def _base_config(recipe: Recipe) -> tuple[dict[str, Any], str | None]:
             f"model.path: {path} is this run's own output_dir. To start from it, choose another "
             "output_dir; to resume it, give the model that it started from"
         )
+    if folder.name == "model" and is_run(folder.parent):
+        raise UsageError(f"model.path: {path} holds no weights; give its run, {folder.parent}")
     if earlier:
         return read_config(earlier.files)[0], earlier.pinned().source
     return read_config(path)

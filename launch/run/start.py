@@ -1,5 +1,6 @@
 """What a new run takes from `model.path`: its weights, and the files that an export needs."""
 
+import re
 from pathlib import Path
 
 from yafsdp import checkpoint, data, models
@@ -8,11 +9,13 @@ from yafsdp.json_files import read_json_object
 from yafsdp.launch.recipe import specs
 from yafsdp.launch.recipe.earlier_run import EarlierRun
 from yafsdp.launch.recipe.schema import Recipe
-from yafsdp.launch.run.base_weights import load_base
+from yafsdp.launch.run.base_weights import base_weights, load_base
 from yafsdp.launch.run.corpora import data_spec
 from yafsdp.launch.run.untrained import untrained_tokens
 
 _TOKENS_SHOWN = 8
+# These entries of a config do not change the logits at inference.
+_TRAINING_ONLY = re.compile(r"drop|router|use_cache|token_id")
 
 
 def fill_fresh(recipe: Recipe, spec: models.ModelSpec, model: models.CausalLM) -> None:
@@ -54,6 +57,12 @@ def start_warnings(recipe: Recipe, spec: models.ModelSpec, corpus: data.Corpus) 
             f"model.path: the checkpoint of step {newest} is damaged, or was saved just now, so "
             f"this run starts from step {used.step}"
         )
+    changed = [key for key in recipe.model.config if not _TRAINING_ONLY.search(key)]
+    if recipe.lora and spec.source and changed:
+        warnings.append(
+            f"an adapter cannot hold model.config ({', '.join(changed)}), and would be loaded on "
+            "the base model as it is; export this run with --merge"
+        )
     if recipe.lora and not recipe.lora.train_embeddings and spec.source:
         tokenizer = data_spec(recipe).load_tokenizer()
         if ids := untrained_tokens(spec, corpus, tokenizer, new_token_ids(recipe, spec)):
@@ -70,8 +79,11 @@ def start_warnings(recipe: Recipe, spec: models.ModelSpec, corpus: data.Corpus) 
 
 def write_model_files(recipe: Recipe, spec: models.ModelSpec, corpus: data.Corpus) -> None:
     tokenizer, earlier = data_spec(recipe).load_tokenizer(), EarlierRun.at(spec.source)
-    if earlier:  # No rank starts on a checkpoint that is missing or damaged.
+    # No rank starts on weights that are missing, damaged or of another shape.
+    if earlier:
         earlier.verify()
+    if spec.source:
+        base_weights(spec, models.build(spec), new_token_ids(recipe, spec), warn=False)
     adapter_config = None
     if lora := specs.lora_config(recipe):
         spelled_out = models.build(spec, lora=lora).lora or lora

@@ -5,8 +5,8 @@ transformers accepts any key, and lets some keys overrule others, without a word
 
 import contextlib
 import difflib
+import functools
 import importlib.util
-import json
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -17,10 +17,12 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from yafsdp.models import overrides
 from yafsdp.models.errors import ModelError
-from yafsdp.models.hf.config import parse, skeleton
+from yafsdp.models.hf.config import as_read, parse, skeleton
 
 # These say where a config came from. They change nothing, and nobody expects them to.
 _LABELS = ("model_type", "architectures", "transformers_version", "_name_or_path")
+# Generation reads these at the top of any config.
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _WINDOW_KEYS = ("sliding_window", "use_sliding_window")
 Keys = tuple[str, ...]
 
@@ -30,18 +32,24 @@ def with_layer_lists(base: Mapping[str, Any], config: dict[str, Any]) -> dict[st
 
     A saved config spells out `layer_types`, which would overrule a new depth or window.
     """
-    for path, section in _sections(base):
-        layers = section.get("num_hidden_layers")
-        for key, value in section.items():
-            is_layer_list = isinstance(value, list) and len(value) == layers
-            if not is_layer_list or _entry(config, (*path, key)) != value:
-                continue
-            with contextlib.suppress(ModelError):  # The check of the whole config reports it.
-                derived, shorter = _without(base, (*path, key)), _without(config, (*path, key))
-                was, now = (_entry(parse(c).to_dict(), (*path, key)) for c in (derived, shorter))
-                if was == value != now:
-                    config = shorter
-    return config
+    lists = {
+        (*path, key): value
+        for path, section in _sections(base)
+        for key, value in section.items()
+        if isinstance(value, list) and len(value) == section.get("num_hidden_layers")
+    }
+
+    def derived(config: Mapping[str, Any], paths: list[Keys]) -> list[Keys]:
+        """Those of the lists that come out as in `base` when all of them are left out."""
+        with contextlib.suppress(ModelError):  # The check of the whole config reports it.
+            parsed = parse(functools.reduce(_without, paths, dict(config))).to_dict()
+            return [path for path in paths if _entry(parsed, path) == lists[path]]
+        return []
+
+    # One list may be derived from another, so they are left out together.
+    spare = [p for p in lists if _entry(config, p) == lists[p] and derived(base, [p])]
+    stale = set(spare) - set(derived(config, spare))
+    return functools.reduce(_without, stale, config)
 
 
 def _sections(config: Mapping[str, Any]) -> Iterator[tuple[Keys, Mapping[str, Any]]]:
@@ -85,7 +93,10 @@ def _faults(
     rotary = "rope_parameters" in _declared(parsed)
     if rotary:
         rope = parsed.rope_parameters or {}
-        if wanted := overrides.asked_rope(asked):
+        # In transformers 4's spelling, a family decides which type of layer these go to.
+        given = [key for key in overrides.BASE_KEYS if key in asked and key in _entry(config, path)]
+        routed = [k for k in given if overrides.is_per_layer(rope) and _matters(config, (*path, k))]
+        if wanted := overrides.asked_rope({k: v for k, v in asked.items() if k not in routed}):
             faults = _rope_faults(parsed, rope, overrides.per_layer(wanted, rope))
             yield from (f"the rope{' of ' * bool(path)}{'.'.join(path)}{f}" for f in faults)
     for key, value in asked.items():
@@ -94,33 +105,44 @@ def _faults(
         inner = getattr(parsed, key, None) if key in parsed.sub_configs else None
         if isinstance(inner, transformers.PreTrainedConfig) and isinstance(value, dict):
             yield from _faults(config, inner, value, (*path, key))
-        elif value is not None and (fault := _fault(config, parsed, value, (*path, key))):
+        elif fault := _fault(config, parsed, value, (*path, key)):
             yield f"{prefix}{key} {fault}"
 
 
 def _fault(config: dict[str, Any], parsed: Any, value: Any, path: Keys) -> str | None:
     key, declared = path[-1], _declared(parsed)
     if key in declared:
+        if value in (None, "auto"):  # These leave the value to transformers.
+            return None
         try:
             found = getattr(parsed, key)
         except Exception:  # transformers does not export the error's class.
-            return "differs from layer to layer; set it in per_layer_config"
+            fault = "differs from layer to layer; set it in per_layer_config"
+            return None if _matters(config, path) else fault
         # An entry may also come out in another form, such as once for each layer.
-        if _plain(found) != _plain(value) and not _matters(config, path):
+        if as_read(found) != as_read(value) and not _matters(config, path):
             return f"is {value!r}, but other entries of the config make it {found!r}"
         layers = getattr(parsed, "layer_types", None)
         if key in _WINDOW_KEYS and value and layers and set(layers) == {"full_attention"}:
             return "has no effect, because layer_types has no sliding_attention layer"
         return None
+    if key in _TOKEN_IDS and not path[1:]:
+        return None
     if key not in overrides.ROPE_KEYS and _matters(config, path, besides_itself=True):
         return None
+    with contextlib.suppress(ModelError):  # A saved config repeats what transformers derives.
+        if value is not None and _entry(parse(_without(config, path)).to_dict(), path) == value:
+            return None
     own_key = "rope_parameters" if key in overrides.ROPE_KEYS else key
     for name in sorted(parsed.sub_configs, key=lambda name: name != "text_config"):
         if (inner := getattr(parsed, name, None)) is not None and own_key in _declared(inner):
             return f"belongs in {name}: write {'.'.join((*path[:-1], name, key))}"
     if re.search(rf'config(\.|, "){re.escape(key)}\b', _model_code(parsed)):
         return None
-    near = difflib.get_close_matches(key, declared, n=1, cutoff=0.8)
+    known = {*declared, *(overrides.ROPE_KEYS if "rope_parameters" in declared else ())}
+    near = difflib.get_close_matches(key, known, n=1, cutoff=0.8)
+    if value is None and not near:  # It takes an entry away, such as quantization_config.
+        return None
     hint = f"; did you mean {near[0]!r}?" if near else ""
     return f"is not a setting that this {parsed.model_type!r} model reads{hint}"
 
@@ -176,7 +198,3 @@ def _model_code(parsed: Any) -> str:
     """The text of the family's modeling file. Some read entries that no config class declares."""
     found = importlib.util.find_spec(type(parsed).__module__.replace("configuration_", "modeling_"))
     return Path(found.origin).read_text("utf-8") if found and found.origin else ""
-
-
-def _plain(value: Any) -> Any:
-    return json.loads(json.dumps(value, default=lambda other: str(other).removeprefix("torch.")))

@@ -22,9 +22,15 @@ def _untagged(entries: dict[str, Any]) -> Any:
     return float(entries["__float__"]) if tagged else entries
 
 
+def as_read(value: Any) -> Any:
+    """A copy of a config or an entry, as transformers would read it from a file."""
+    text = json.dumps(value, default=lambda other: str(other).removeprefix("torch."))
+    return json.loads(text, object_hook=_untagged)
+
+
 def parse(config: dict[str, Any]) -> Any:
     """Returns transformers' config object, or raises if the model is no trainable causal LM."""
-    settings = json.loads(json.dumps(config), object_hook=_untagged)
+    settings = as_read(config)
     model_type = settings.pop("model_type")
     if model_type not in transformers.CONFIG_MAPPING:
         raise ModelError(

@@ -89,6 +89,17 @@ def test_saved_layer_types_follow_a_new_depth_or_window():
     asked |= {"use_sliding_window": True, "sliding_window": 4}
     spec = configured(saved(config("qwen2")), asked, None)
     assert read(spec.hf_config).layer_types == ["full_attention", *["sliding_attention"] * 2]
+    spec = configured(saved(config("smollm3")), {"num_hidden_layers": 4}, None)  # It has two lists.
+    assert read(spec.hf_config).no_rope_layers == [1, 1, 1, 0]
+
+
+def test_the_older_spelling_sets_the_base_of_full_attention():
+    older = family("gemma3_text", rope_theta=1e6, rope_local_base_freq=1e4, rope_scaling=None)
+    for base, asked in ((older, BASE), ({}, older | BASE)):
+        assert read(configured(base, asked, None).hf_config).rope_parameters == {
+            "full_attention": PLAIN | BASE,
+            "sliding_attention": PLAIN | {"rope_theta": 1e4},
+        }
 
 
 @pytest.mark.parametrize(
@@ -99,6 +110,8 @@ def test_saved_layer_types_follow_a_new_depth_or_window():
         (lambda: saved(family("gpt2")), {"num_hidden_layers": 1}),
         (lambda: saved(family("qwen3_moe")), {"num_local_experts": 8}),
         (lambda: config(quantization_config={"bits": 4}), {"quantization_config": None}),
+        (gemma3, {"eos_token_id": [1, 6]}),
+        (lambda: family("mamba"), {"time_step_rank": "auto"}),
         (dict, None),  # A whole saved config is given alone.
     ],
 )
@@ -111,6 +124,9 @@ def test_entries_that_have_an_effect_pass(base, asked):
     ("base", "asked", "message"),
     [
         (config, {"hiden_size": 8}, "hiden_size is not a setting.*did you mean 'hidden_size'"),
+        (config, {"rope_scalling": None}, "did you mean"),
+        (config, {"eos_token_id": "</s>"}, "eos_token_id"),
+        (gemma3, {"sliding_window": None}, "write text_config.sliding_window"),
         (config, {"sliding_window": 8}, "sliding_window is not a setting that this 'llama'"),
         (config, {"rope_scaling": {"factor": 2.0}}, "does not read factor when .* 'default'"),
         (config, {"rope_scaling": LINEAR | {"factr": 3}}, "does not read factr"),
@@ -135,6 +151,12 @@ def test_entries_that_have_an_effect_pass(base, asked):
 def test_entries_that_would_have_no_effect_are_refused(base, asked, message):
     with pytest.raises(models.ModelError, match=message):
         configured(base(), asked, None)
+
+
+def test_a_vocabulary_with_a_second_table_is_not_grown():
+    spec = models.from_hf_config(config("gemma4_text", vocab_size_per_layer_input=96))
+    with pytest.raises(models.ModelError, match="cannot be grown"):
+        with_vocabulary(spec, 97)
 
 
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0, 3.0, 5.0, 9.0]}

@@ -21,7 +21,7 @@ from yafsdp.launch.recipe import specs
 from yafsdp.launch.run import base_weights, plans, sampler
 from yafsdp.launch.run.identity import weights_changes, weights_identity
 from yafsdp.launch.run.job import prepare_job
-from yafsdp.launch.run.start import fill_fresh, start_warnings
+from yafsdp.launch.run.start import fill_fresh, start_warnings, write_model_files
 from yafsdp.launch.run.trained import Trained
 
 BYTES = 261  # The size of the byte tokenizer.
@@ -167,6 +167,18 @@ def test_a_hub_model_comes_with_its_companions_and_only_once(tmp_path, monkeypat
     assert changes(stored, recipe_for(tmp_path, "sft")) == []
 
 
+def test_an_offline_cache_need_not_hold_the_companions(tmp_path, monkeypatch, caplog):
+    def download(hub_id, allow_patterns):
+        if "README.md" in allow_patterns:
+            raise OSError("The cached snapshot is incomplete")
+        return tmp_path / "base"
+
+    base_model(tmp_path)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    assert models.from_pretrained("owner/model").weights_folder() == tmp_path / "base"
+    assert "an export may lack" in caplog.text
+
+
 @pytest.mark.slow
 def test_a_run_starts_from_an_earlier_one_and_outlives_its_step(ranks, tmp_path):
     base_model(tmp_path).bfloat16().save_pretrained(tmp_path / "base")
@@ -216,6 +228,9 @@ def test_a_run_cannot_start_from_itself(tmp_path, inside):
     (tmp_path / "run/model/config.json").write_text(json.dumps(config()))
     with pytest.raises(UsageError, match=r"model\.path: .* own output_dir"):
         specs.model_spec(recipe_for(tmp_path, "sft", f"model.path={tmp_path / 'run' / inside}"))
+    paths = f"model.path={tmp_path / 'run/model'}", f"output_dir={tmp_path / 'later'}"
+    with pytest.raises(UsageError, match="holds no weights; give its run"):
+        specs.model_spec(recipe_for(tmp_path, "sft", *paths))
 
 
 @pytest.mark.parametrize(
@@ -303,6 +318,19 @@ def test_trained_embeddings_have_fp32_masters_that_the_planner_counts(ranks, tmp
         for each in (small_recipe(tmp_path, *settings), recipe)
     )
     assert whole - frozen >= 2 * 4096 * 32 * (16 - 2)  # 16 bytes of training state replace 2.
+
+
+def test_a_config_that_the_weights_or_an_adapter_cannot_follow(tmp_path):
+    def job_of(*overrides):
+        job = prepare_job(recipe_for(tmp_path, "sft", *overrides), 1, progress=False)
+        return job.recipe, job.spec, job.corpus
+
+    base_model(tmp_path)
+    with pytest.raises(UsageError, match="do not fit the model"):
+        write_model_files(*job_of("model.config.vocab_size=320"))
+    entries = "model.config={rope_theta: 5, pad_token_id: 1}"
+    (warning,) = start_warnings(*job_of("lora.train_embeddings=true", entries))
+    assert "an adapter cannot hold model.config (rope_theta)" in warning
 
 
 def test_dpo_under_lora_cannot_train_its_reference(tmp_path):
