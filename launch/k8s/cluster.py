@@ -138,17 +138,21 @@ def _under(volume: str, path: str) -> str:
 def place_on_volumes(recipe: Recipe) -> Recipe:
     """Puts the recipe's relative inputs under /data and its relative outputs under /checkpoints.
 
-    `model.path` and `data.tokenizer` stay as they are, since a relative one may be a hub id.
+    `model.path` and `data.tokenizer` stay as they are, since a relative one may be a hub id. So
+    does a source such as `owner/name` that has a `split` or a `subset`.
     """
     values = recipe.model_dump(mode="json", exclude_unset=True)
     values["output_dir"] = _under(CHECKPOINTS, recipe.output_dir)
     data = values.get("data", {})
     for source in [*data.get("path", []), *data.get("eval_path", [])]:
-        if source["path"] != STDLIB_CORPUS:
+        on_hub = source["path"].count("/") == 1 and (source.get("split") or source.get("subset"))
+        if source["path"] != STDLIB_CORPUS and not on_hub:
             source["path"] = _under(DATA, source["path"])
     for key, volume in [("chat_template", DATA), ("cache_dir", CHECKPOINTS)]:
         if data.get(key):
             data[key] = _under(volume, data[key])
+    if recipe.checkpoint.dir:
+        values["checkpoint"]["dir"] = _under(CHECKPOINTS, recipe.checkpoint.dir)
     return Recipe.model_validate(values)
 
 
@@ -165,6 +169,7 @@ def path_warnings(recipe: Recipe, cluster: Cluster) -> Iterator[str]:
         is_local = path.startswith(("/", ".", "~")) or (path and Path(path).exists())
         if is_local and not any(map(PurePosixPath(path).is_relative_to, mounted)):
             yield f"{key}: the pods will not find {path!r}; put it on the data claim, under {DATA}"
-    for key, path in [("output_dir", recipe.output_dir), ("data.cache_dir", data.cache_dir or "")]:
-        if path and not PurePosixPath(path).is_relative_to(CHECKPOINTS):
-            yield f"{key}: {path!r} is not under {CHECKPOINTS}, the only volume that pods can write"
+    outputs = [("output_dir", recipe.output_dir), ("data.cache_dir", data.cache_dir)]
+    for key, folder in [*outputs, ("checkpoint.dir", recipe.checkpoint.dir)]:
+        if folder and not PurePosixPath(folder).is_relative_to(CHECKPOINTS):
+            yield f"{key}: {folder!r} is not under {CHECKPOINTS}, the only volume that pods can write"

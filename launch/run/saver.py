@@ -59,11 +59,11 @@ class RunSaver:
     def __post_init__(self) -> None:
         held_out = self.job.held_out
         self._eval_data = digest_of(held_out.fingerprint) if held_out else ""
-        self._best_loss = math.inf
-        self._warned = False
-        if self.job.recipe.checkpoint.keep_best:
-            best = retention.best_by_data(self.checkpointer.manifests())
-            self._best_loss = best.get(self._eval_data, (math.inf, 0))[0]
+        self._best_loss, self._warned = self._best_saved_loss(), False
+
+    def _best_saved_loss(self) -> float:
+        saved = self.checkpointer.manifests() if self.job.recipe.checkpoint.keep_best else []
+        return retention.best_by_data(saved).get(self._eval_data, (math.inf, 0))[0]
 
     def begin(self) -> None:
         """Measures the starting weights, unless an earlier save has measured this phase's data."""
@@ -105,6 +105,7 @@ class RunSaver:
         except RankLostError:
             raise
         except checkpoint.SaveError:  # It was logged when it happened.
+            self._best_loss = self._best_saved_loss()
             return True
         return False
 

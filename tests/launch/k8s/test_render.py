@@ -12,6 +12,7 @@ import yaml
 from tests.deploy.support import ROOT, objects, run_k8s
 from yafsdp import models
 from yafsdp.errors import UsageError
+from yafsdp.launch.k8s.cluster import place_on_volumes
 from yafsdp.launch.recipe.loading import load_recipe
 
 
@@ -231,3 +232,10 @@ def test_the_jobset_has_only_fields_and_types_of_jobsets_schema():
     assert JobsetV1alpha2JobSet.from_dict(jobset).to_dict() == jobset
     assert jobset["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "team-a"
     assert jobset["spec"]["suspend"] is True
+
+
+def test_checkpoint_dir_lands_on_the_volume_and_a_hub_data_set_keeps_its_name():
+    keys = ["checkpoint.dir=ck", "data.path=[{path: org/set, split: train}, org/set]"]
+    recipe = place_on_volumes(load_recipe("demo", keys))
+    assert recipe.checkpoint.dir == "/checkpoints/ck"
+    assert [source.path for source in recipe.data.path] == ["org/set", "/data/org/set"]
