@@ -172,4 +172,4 @@ def path_warnings(recipe: Recipe, cluster: Cluster) -> Iterator[str]:
     outputs = [("output_dir", recipe.output_dir), ("data.cache_dir", data.cache_dir)]
     for key, folder in [*outputs, ("checkpoint.dir", recipe.checkpoint.dir)]:
         if folder and not PurePosixPath(folder).is_relative_to(CHECKPOINTS):
-            yield f"{key}: {folder!r} is not under {CHECKPOINTS}, the only volume that pods can write"
+            yield f"{key}: {folder!r} is not under {CHECKPOINTS}, the one volume that pods can write"

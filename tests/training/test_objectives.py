@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 from tests.training.runs import column, metrics, saved, small_recipe, start, train, write_rows
 from yafsdp import data, models
+from yafsdp.errors import UsageError
 from yafsdp.launch.run import build
 from yafsdp.launch.run.job import prepare_job
 from yafsdp.training.passes import accumulate_gradients, global_means
@@ -172,6 +173,8 @@ def test_a_resumed_dpo_run_keeps_its_reference(ranks, tmp_path, extra):
     torch.nn.init.zeros_(base.lm_head.weight)
     base.save_pretrained(tmp_path / "base")
     resumed = recipe_for(tmp_path, "dpo", extra)
+    assert "model.path" in str(pytest.raises(UsageError, prepare_job, resumed, 2).value)
+    (tmp_path / "base/model.safetensors").unlink()
     train(ranks, 2, resumed)
     assert metrics(resumed, "loss", "reward_margin") == metrics(unbroken, "loss", "reward_margin")
 
