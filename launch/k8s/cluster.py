@@ -170,6 +170,6 @@ def path_warnings(recipe: Recipe, cluster: Cluster) -> Iterator[str]:
         if is_local and not any(map(PurePosixPath(path).is_relative_to, mounted)):
             yield f"{key}: the pods will not find {path!r}; put it on the data claim, under {DATA}"
     outputs = [("output_dir", recipe.output_dir), ("data.cache_dir", data.cache_dir)]
-    for key, folder in [*outputs, ("checkpoint.dir", recipe.checkpoint.dir)]:
-        if folder and not PurePosixPath(folder).is_relative_to(CHECKPOINTS):
-            yield f"{key}: {folder!r} is not under {CHECKPOINTS}, the one volume that pods can write"
+    for key, out in [*outputs, ("checkpoint.dir", recipe.checkpoint.dir)]:
+        if out and not PurePosixPath(out).is_relative_to(CHECKPOINTS):
+            yield f"{key}: {out!r} is not under {CHECKPOINTS}, the only volume that pods can write"

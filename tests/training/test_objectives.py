@@ -173,7 +173,8 @@ def test_a_resumed_dpo_run_keeps_its_reference(ranks, tmp_path, extra):
     torch.nn.init.zeros_(base.lm_head.weight)
     base.save_pretrained(tmp_path / "base")
     resumed = recipe_for(tmp_path, "dpo", extra)
-    assert "model.path" in str(pytest.raises(UsageError, prepare_job, resumed, 2).value)
+    with pytest.raises(UsageError, match=r"model\.path"):
+        prepare_job(resumed, 2)
     (tmp_path / "base/model.safetensors").unlink()
     train(ranks, 2, resumed)
     assert metrics(resumed, "loss", "reward_margin") == metrics(unbroken, "loss", "reward_margin")
