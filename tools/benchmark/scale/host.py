@@ -21,7 +21,7 @@ from yafsdp.engine.layout import plan_layout
 
 BLOCKS = 16
 WARMUP_STEPS = 3
-TIMED_STEPS = 30
+TIMED_STEPS = 100
 # On 256 ranks a block of this shape lies in two parts, as one of Llama 3 70B does.
 TWO_PARTS = ("hidden=64", "mlp=128")
 
