@@ -118,7 +118,6 @@ def test_damage_is_reported_under_the_files_own_path(tmp_path, caplog):
 
 def test_the_best_step_has_the_lowest_loss_on_the_latest_held_out_data(tmp_path):
     run = Run(tmp_path / "run", keep=None)
-    run.save()
     with pytest.raises(CheckpointError, match=r"checkpoint\.keep_best"):
         run.export(tmp_path / "out", step="best")
     for loss, data in ((0.1, "old"), (0.5, "new"), (0.7, "new")):
