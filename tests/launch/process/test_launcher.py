@@ -84,7 +84,9 @@ def test_a_killed_rank_ends_the_others(start):
 @pytest.mark.parametrize(("order", "code"), [("a-75", 75), ("a-bug", 1)])
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
 def test_a_stop_exits_with_75_only_if_the_save_worked(start, tmp_path, number, order, code):
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
     launcher, _ = running(start)
+    signal.signal(signal.SIGHUP, inherited)
     launcher.process.send_signal(number)
     launcher.until("is saving", 2)
     (tmp_path / f"order-{order}").touch()
