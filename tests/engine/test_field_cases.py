@@ -433,6 +433,9 @@ def nothing_outlives_its_model_or_its_step():
     assert shard() is None
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * ("reentrant_recomp" in name)) for name in CASES],
+)
 def test_field_case(ranks, name):
     ranks.run(*CASES[name])

@@ -78,7 +78,7 @@ def bf16_steps(reduce):
     return stats.reduced_bytes / stats.reduces
 
 
-@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize("size", [1, 2, pytest.param(3, marks=pytest.mark.slow)])
 def test_bf16_matches_a_bf16_twin_with_half_the_traffic(ranks, size):
     narrow = ranks.run(size, bf16_steps, "all_to_all")[0]
     assert ranks.run(size, bf16_steps, "reduce_scatter")[0] == 2 * narrow
@@ -164,7 +164,7 @@ def memory(depth):
     return stats.buffer_bytes
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_buffers_are_static_and_a_rank_holds_its_share(ranks, size):
     shallow, deep = ranks.run(size, memory, 4)[0], ranks.run(size, memory, 40)[0]
     assert deep - shallow == 4 * 36 * 6  # a flag for each parameter

@@ -37,7 +37,14 @@ def _print_warnings(run):
     saver.logger.handlers[:] = [_Printer()]
 
 
-@pytest.mark.parametrize(("lr", "steps"), [(3e4, 21), (3e4, 40), (3, 26)])
+@pytest.mark.parametrize(
+    ("lr", "steps"),
+    [
+        (3e4, 21),
+        pytest.param(3e4, 40, marks=pytest.mark.slow),
+        pytest.param(3, 26, marks=pytest.mark.slow),
+    ],
+)
 def test_the_last_good_checkpoint_outlives_a_divergence(ranks, tmp_path, lr, steps):
     train(ranks, 2, small_recipe(tmp_path, ONE, "train.steps=20"))
     ruined = small_recipe(tmp_path, ONE, f"train.steps={steps}", f"optim.lr={lr}")

@@ -134,7 +134,7 @@ def test_ctrl_c_again_gives_up_the_save(start):
     all_gone()
 
 
-@pytest.mark.parametrize("lost", [0, 2])
+@pytest.mark.parametrize("lost", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_survivors_rejoin_a_replaced_node(start, tmp_path, lost):
     nodes = [start(1, index, 3, heartbeat_s=SHORT_HEARTBEAT_S) for index in range(3)]
     for index, node in enumerate(nodes):
@@ -230,7 +230,10 @@ def test_only_the_signalled_node_exits(start, tmp_path):
     assert "error" not in staying.expect(75)
 
 
-@pytest.mark.parametrize(("order", "code", "attempts"), [("mistake", 2, 1), ("bug", 1, 3)])
+@pytest.mark.parametrize(
+    ("order", "code", "attempts"),
+    [("mistake", 2, 1), pytest.param("bug", 1, 3, marks=pytest.mark.slow)],
+)
 def test_a_fault_that_repeats_ends_every_node(start, tmp_path, order, code, attempts):
     (tmp_path / f"order-1-{order}").touch()
     for node in [start(1, index, 3) for index in range(3)]:
