@@ -21,6 +21,7 @@ def command(
 ) -> None:
     """Print a recipe's data as the model will see it, and count rows, tokens and dropped rows."""
     from yafsdp.launch.recipe.loading import load_recipe
+    from yafsdp.launch.run.corpora import samples_in
 
     loaded = load_recipe(recipe, overrides or ())
     tokenizer, corpora = fill_cache(loaded)
@@ -29,8 +30,7 @@ def command(
         typer.echo("\n".join(corpus.summary()))
     steps, batch = loaded.train.steps, loaded.train.global_batch_size
     if loaded.train.epochs:
-        samples = round(loaded.train.epochs * corpora[0].epoch_samples, 6)  # 1.1 * 50 exceeds 55.
-        steps = max(1, math.ceil(samples / batch))
+        steps = math.ceil(samples_in(loaded.train.epochs, corpora[0]) / batch)
     epochs = ", ".join(f"{count:,.2f}" for count in corpora[0].epochs(steps * batch))
     typer.echo(f"{steps:,} steps of {batch:,} samples are {epochs} epochs")
     if loaded.data.phase > 1:

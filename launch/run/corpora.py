@@ -1,5 +1,6 @@
 """From a recipe to its tokenizer, its training data and its held-out data."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -37,6 +38,11 @@ def data_spec(recipe: Recipe, held_out: bool = False) -> DataSpec:
         separate=held_out,
         run_dir=run_dir(recipe),
     )
+
+
+def samples_in(epochs: float, corpus: Corpus) -> int:
+    """Rounds up to whole samples, but not for a float's error: 1.1 * 50 exceeds 55."""
+    return max(1, math.ceil(round(epochs * corpus.epoch_samples, 6)))
 
 
 def _copies(training: Mapping[str, Any], held_out: Mapping[str, Any]) -> list[str]:

@@ -1,7 +1,6 @@
 """Checks and prepares a job before any rank starts: its model, its data, and any resume."""
 
 import json
-import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from yafsdp import data, models
 from yafsdp.launch.recipe import specs
 from yafsdp.launch.recipe.schema import Recipe
 from yafsdp.launch.run import resume
-from yafsdp.launch.run.corpora import prepare_corpora
+from yafsdp.launch.run.corpora import prepare_corpora, samples_in
 from yafsdp.launch.run.identity import Identity, weights_identity
 
 RECIPE_FILE = "resolved-recipe.yaml"
@@ -53,8 +52,7 @@ def _with_steps(recipe: Recipe, corpus: data.Corpus, meta: dict[str, Any] | None
     if train.epochs is None:
         return recipe
     position = meta["position"] if meta else {"step": 0, "samples": 0}
-    wanted = max(1, math.ceil(round(train.epochs * corpus.epoch_samples, 6)))
-    left = phase.first_sample + wanted - position["samples"]
+    left = phase.first_sample + samples_in(train.epochs, corpus) - position["samples"]
     steps = min(position["step"] + max(0, -(-left // train.global_batch_size)), 2**63 - 1)
     return recipe.model_copy(update={"train": train.model_copy(update={"steps": steps})})
 

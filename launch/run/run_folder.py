@@ -10,7 +10,7 @@ from pathlib import Path
 
 from yafsdp import checkpoint
 from yafsdp.checkpoint.commit import set_aside
-from yafsdp.checkpoint.manifest import step_folders
+from yafsdp.checkpoint.manifest import Manifest, step_folders
 from yafsdp.errors import EXIT_FAILED, EXIT_RESUME, JobError, UsageError
 from yafsdp.launch.recipe import specs
 from yafsdp.launch.recipe.review import idle_settings
@@ -35,14 +35,17 @@ _STATUS = {0: "FINISHED", EXIT_RESUME: "KILLED"}
 
 
 def is_finished(recipe: Recipe) -> bool:
-    last = last_checkpoint(recipe)
+    return _is_last_step(last_checkpoint(recipe), recipe)
+
+
+def _is_last_step(last: Manifest | None, recipe: Recipe) -> bool:
     return last is not None and last.step >= recipe.train.steps
 
 
-def _write_files(job: Job) -> None:
+def _write_files(job: Job, last: Manifest | None) -> None:
     """Records the recipe, and for a run with no checkpoint yet what an export will need."""
     folder, text = job.run_dir, job.recipe.shareable().to_yaml()
-    record, fresh = folder / RECIPE_FILE, last_checkpoint(job.recipe) is None
+    record, fresh = folder / RECIPE_FILE, last is None
     if fresh and not record.exists():
         for name in ("model", METRICS_FILE):
             if (folder / name).exists():
@@ -57,7 +60,7 @@ def _write_files(job: Job) -> None:
                 (folder / TRACKING_FILE).unlink(missing_ok=True)  # A new recipe is a new run.
         record.write_text(text, "utf-8")
         _link_checkpoints(job.recipe)
-        _go_back(job)
+        _go_back(job, last)
     except OSError as error:
         raise JobError(f"cannot write {error.filename or record}: {error.strerror}") from None
     if fresh or not (folder / "model").exists():
@@ -75,16 +78,15 @@ def _link_checkpoints(recipe: Recipe) -> None:
         link.symlink_to(folder)
 
 
-def _abandoned(recipe: Recipe) -> list[Path]:
+def _abandoned(recipe: Recipe, start: Manifest | None) -> list[Path]:
     """The checkpoints that `--resume-from` leaves behind, newest first."""
-    start = last_checkpoint(recipe) if recipe.checkpoint.resume_from else None
     if start is None or start.step != recipe.checkpoint.resume_from:
         return []
     return [path for step, path in step_folders(start.path.parent).items() if step > start.step]
 
 
-def _go_back(job: Job) -> None:
-    paths = _abandoned(job.recipe)
+def _go_back(job: Job, last: Manifest | None) -> None:
+    paths = _abandoned(job.recipe, last)
     for path in paths:
         aside = set_aside(path, "abandoned")
         with contextlib.suppress(FileNotFoundError):
@@ -126,13 +128,14 @@ def owned(job: Job, world_size: int, *, wait_for_lock: bool = False) -> Iterator
     with contextlib.ExitStack() as stack:
         for folder in _folders(job.recipe):
             _lock(job, folder, stack, wait_for_lock)
-        finished, status = is_finished(job.recipe), ExitStatus()
-        _print_changes(job, finished)
+        last = last_checkpoint(job.recipe)  # Each look reads up to 1 GiB for its checksums.
+        finished, status = _is_last_step(last, job.recipe), ExitStatus()
+        _print_changes(job, last, finished)
         # A finished run may still go back, or have only its checkpoint.dir left.
-        if not finished or _abandoned(job.recipe) or not (job.run_dir / RECIPE_FILE).exists():
-            _write_files(job)
+        if not finished or _abandoned(job.recipe, last) or not (job.run_dir / RECIPE_FILE).exists():
+            _write_files(job, last)
         if not finished:
-            _print_summary(job)
+            _print_summary(job, last)
         if job.recipe.tracking.enabled:
             tracker = tracker_for(job, world_size)
             print(tracker.hint(), flush=True)
@@ -142,8 +145,7 @@ def owned(job: Job, world_size: int, *, wait_for_lock: bool = False) -> Iterator
         yield status
 
 
-def _print_changes(job: Job, finished: bool) -> None:
-    last = last_checkpoint(job.recipe)
+def _print_changes(job: Job, last: Manifest | None, finished: bool) -> None:
     changes = changed_keys(last.meta, job.recipe) if last else []
     changes = [line for line in changes if not line.startswith("checkpoint.resume_from ")]
     if finished:
@@ -162,7 +164,7 @@ def _print_changes(job: Job, finished: bool) -> None:
         print("\n  ".join([f"changed since step {last.step}:", *changes]))
 
 
-def _print_summary(job: Job) -> None:
+def _print_summary(job: Job, last: Manifest | None) -> None:
     for line in idle_settings(job.recipe):
         logger.warning("%s", line)
     if epochs := job.recipe.train.epochs:
@@ -172,7 +174,6 @@ def _print_summary(job: Job) -> None:
     ids = job.spec.vocab_size
     if not (job.recipe.data.tokenizer or job.recipe.model.path) and ids > 4096:
         print(f"note: data.tokenizer is not set, so a model of {ids:,} ids reads bytes")
-    last = last_checkpoint(job.recipe)
     phase = phase_of(last.meta if last else None, job.recipe, job.corpus)
     for corpus in filter(None, (phase.of(job.corpus), job.held_out)):
         print("\n".join(corpus.summary()))
