@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from yafsdp.models.errors import ModelError
+from yafsdp.models.kv_cache import KVCache
 from yafsdp.models.token_split import WHOLE_ROW, TokenSplit
 
 ATTENTION_BACKENDS = ("auto", "flash", "torch", "sdpa")
@@ -42,7 +43,9 @@ class Packing:
         max_seqlen: int,
         backend: str,
         split: TokenSplit = WHOLE_ROW,
+        cache: KVCache | None = None,
     ) -> None:
+        self.cache = cache
         self.tokens = tokens
         self.split = split
         self.cu_seqlens = cu_seqlens
@@ -142,6 +145,10 @@ def attend(
     A token sees the last `window` tokens of its document, itself included. In a split row, T is
     this rank's share.
     """
+    if (cache := packing.cache) is not None:
+        if not cache.is_prefilling:
+            return cache.attend(q, k, v, scale, window, softcap)
+        cache.store(k, v)
     q, k, v = packing.split.to_heads(q, k, v, packing.tokens)
     return packing.split.to_tokens(_attend(q, k, v, packing, scale, window, softcap, dropout))
 

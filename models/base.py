@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from yafsdp.kernels import nf4
 from yafsdp.models.attention import resolve_backend
 from yafsdp.models.errors import ModelError
+from yafsdp.models.kv_cache import KVCache
 from yafsdp.models.lora import PEFT_PREFIX, Adapter, LoraConfig
 from yafsdp.models.moe.routing import Routing
 from yafsdp.models.nf4 import NF4Linear
+from yafsdp.models.softmax import PLAIN, Softmax
 from yafsdp.models.token_split import WHOLE_ROW, TokenSplit
 
 
@@ -44,12 +46,19 @@ class CausalLM(nn.Module, abc.ABC):
         targets: Tensor | None = None,
         *,
         last_only: bool = False,
+        cache: KVCache | None = None,
+        softmax: Softmax = PLAIN,
     ) -> Tensor:
         """Returns logits [T, V] for `tokens` [T], D documents bounded by `cu_seqlens` [D + 1].
 
         With `targets` [T] (already shifted; -100 for none), returns each token's fp32 negative
-        log-likelihood. With `last_only`, returns the logits [D, V] of each document's last token.
+        log-likelihood under `softmax`. With `last_only`, returns the logits [D, V] of each
+        document's last token. The documents fill or continue the rows of a `cache`.
         """
+
+    def cached_per_token(self, longest: int) -> int:
+        """The numbers in a `KVCache` for each token; 0 if texts this long cannot have one."""
+        return 0
 
     @abc.abstractmethod
     def units(self) -> list[nn.Module]:
@@ -76,6 +85,15 @@ class CausalLM(nn.Module, abc.ABC):
         if (heads := self.divisible_heads()) % split.size:
             raise ModelError(f"{split.size} ranks cannot share {heads} attention heads")
         self._split = split
+
+    @contextlib.contextmanager
+    def whole_rows(self) -> Iterator[None]:
+        """Suspends `split_rows`, so that each rank may run a row of its own."""
+        split, self._split = self._split, WHOLE_ROW
+        try:
+            yield
+        finally:
+            self._split = split
 
     def _check_split(self, targets: Tensor | None, last_only: bool) -> None:
         if last_only and targets is None and self._split.size > 1:

@@ -40,7 +40,7 @@ def _run(module: object, forward: Callable[..., Any], /, *args: Any, **kwargs: A
 @compat.without_dynamo
 def _begin(module: object, inputs: Any) -> Any:
     unit = _unit(module)
-    engine = engine_of(unit)
+    engine = unit.bypass or engine_of(unit)
     return engine, *engine.begin(unit, inputs)
 
 

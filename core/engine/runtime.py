@@ -276,6 +276,11 @@ class Engine:
             self._recover()
             self.buffers.drop()
 
+    def prepared_buffers(self) -> BufferManager:
+        """The buffers as a new pass would find them."""
+        self._prepare()
+        return self.buffers
+
     def prefetch(self, unit: Unit) -> None:
         self._prepare()
         unit.requested = True

@@ -4,7 +4,7 @@ import functools
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import NoReturn, Protocol
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import nn
@@ -67,6 +67,8 @@ class Unit:
         self.backward_prefetch: list[Unit] = []
         # Set by an explicit unshard(), until the unit's next call or reshard().
         self.requested = False
+        # It takes the engine's place around each call. See Note [Whole model].
+        self.bypass: Any = None
         # Only the root's values of these three are used.
         self.options = EngineOptions()
         self.is_last_backward = True

@@ -4,8 +4,12 @@ import math
 import os
 import socket
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from yafsdp.errors import JobError, UsageError
+
+if TYPE_CHECKING:
+    import torch
 
 DEVICE_VARIABLE = "YAFSDP_DEVICE"
 
@@ -47,6 +51,17 @@ def usable_memory(root: Path = Path("/")) -> int:
     if limit.exists() and (text := limit.read_text().strip()).isdecimal():
         memory = min(memory, int(text))
     return memory
+
+
+def free_bytes(device: "torch.device") -> int:
+    """What this rank may still allocate: on its GPU, or of its share of the host's memory."""
+    import torch
+
+    if device.type == "cuda":
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + unused
+    resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return usable_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - resident
 
 
 def count_gpus() -> int:

@@ -5,6 +5,7 @@ also remembers earlier calls. A document's loss would depend on its neighbours i
 """
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,14 @@ def _depends_on_length(module: nn.Module) -> bool:
     return is_table and any(name == "longrope" or "dynamic" in str(name) for name in names)
 
 
+def _original_length(config: Any) -> int:
+    """The longest document that gets the frequencies of a short one. Layers may differ in it."""
+    scaling = config.rope_parameters
+    kinds = [scaling, *(each for each in scaling.values() if isinstance(each, dict))]
+    lengths = [kind.get("original_max_position_embeddings") for kind in kinds]
+    return min(filter(None, [*lengths, config.max_position_embeddings]))
+
+
 class RopePerDocument:
     """A forward hook on the model's rotary modules. Set `row` before each forward."""
 
@@ -28,7 +37,11 @@ class RopePerDocument:
 
     def __init__(self, model: nn.Module, packed: bool) -> None:
         self._packed = packed
+        # In a longer document, the keys of earlier tokens change as it grows.
+        self.fixed_up_to = math.inf
         for module in filter(_depends_on_length, model.modules()):
+            if packed:
+                self.fixed_up_to = min(self.fixed_up_to, _original_length(module.config))
             module.register_forward_hook(self._replace_tables, with_kwargs=True)
 
     @torch.compiler.disable

@@ -21,7 +21,9 @@ from yafsdp.models.hf import config as hf_config
 from yafsdp.models.hf import lazy_logits, weights
 from yafsdp.models.hf.lazy_logits import Projection
 from yafsdp.models.hf.rope import RopePerDocument
+from yafsdp.models.kv_cache import KVCache
 from yafsdp.models.llama.ops import select_ops
+from yafsdp.models.softmax import PLAIN, Softmax
 
 logger = logging.getLogger(__name__)
 
@@ -194,6 +196,8 @@ class TransformersLM(CausalLM):
         targets: Tensor | None = None,
         *,
         last_only: bool = False,
+        cache: KVCache | None = None,
+        softmax: Softmax = PLAIN,
     ) -> Tensor:
         if self._max_positions is not None and max_seqlen > self._max_positions:
             raise ModelError(
@@ -205,7 +209,7 @@ class TransformersLM(CausalLM):
         self._rope.row = positions, cu_seqlens, split
         training, real = targets is not None, None
         if self.packed:
-            packing = Packing(len(tokens), cu_seqlens, max_seqlen, self._attention, split)
+            packing = Packing(len(tokens), cu_seqlens, max_seqlen, self._attention, split, cache)
             inputs = {"position_ids": split.share(positions)[None], "packing": packing}
             rows = split.share(tokens)[None]
         else:
@@ -228,20 +232,27 @@ class TransformersLM(CausalLM):
                 by_token(logits)[last] if last_only else split.join(by_token(logits), len(tokens))
             )
         own_targets = split.share(targets, IGNORE_INDEX)
+        if isinstance(logits, Projection) and logits.softcap and softmax.excluded is not None:
+            logits, reason = logits.logits(logits.hidden), "it caps those of ids with no token"
         if isinstance(logits, Projection):
-            losses = self.ops.linear_cross_entropy(
-                by_token(logits.hidden),
-                logits.weight,
-                own_targets,
-                bias=logits.bias,
-                scale=logits.scale,
-                softcap=logits.softcap,
-            )
+            hidden = by_token(logits.hidden)
+            options = softmax.loss_options(hidden, logits.bias, logits.scale, logits.softcap)
+            losses = self.ops.linear_cross_entropy(hidden, logits.weight, own_targets, **options)
         else:
             if self._chunks:
                 _warn_of_held_logits(self._parsed.model_type, obstacle or reason)
-            losses = F.cross_entropy(by_token(logits).float(), own_targets, reduction="none")
+            losses = F.cross_entropy(
+                softmax.logits(by_token(logits)), own_targets, reduction="none"
+            )
         return split.join(losses, len(tokens))
+
+    def cached_per_token(self, longest: int) -> int:
+        if not self.packed or longest > self._rope.fixed_up_to:
+            return 0
+        text = self._parsed.get_text_config()
+        heads, head_dim = hf_config.attention_shape(text)
+        kv_heads = getattr(text, "num_key_value_heads", None) or heads
+        return 2 * len(self._block_names) * kv_heads * head_dim
 
     def _logits(self, rows: Tensor, inputs: dict[str, Any], training: bool) -> Tensor:
         """Returns the model's logits and stores its auxiliary loss. See Note [Lazy logits].

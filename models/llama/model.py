@@ -12,10 +12,12 @@ from yafsdp.kernels.cross_entropy import IGNORE_INDEX
 from yafsdp.models.attention import Packing
 from yafsdp.models.base import CausalLM, seed_for
 from yafsdp.models.errors import ModelError
+from yafsdp.models.kv_cache import KVCache
 from yafsdp.models.llama.block import RECOMPUTE_MODES, Block, RMSNorm
 from yafsdp.models.llama.config import LlamaConfig
 from yafsdp.models.llama.ops import Ops
 from yafsdp.models.llama.rope import attention_factor, rotary_frequencies
+from yafsdp.models.softmax import PLAIN, Softmax
 
 _WRAPPED_NAMES = {"hf.lm_head.": "head.", "hf.model.norm.": "head.norm.", "hf.model.": ""}
 
@@ -44,10 +46,11 @@ class Head(nn.Module):
         self.norm = RMSNorm(config, ops)
         self.ops = ops
 
-    def forward(self, x: Tensor, targets: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, targets: Tensor | None, softmax: Softmax = PLAIN) -> Tensor:
         if targets is None:
             return self.ops.linear(self.norm(x), self.weight)
-        return self.ops.linear_cross_entropy(self.norm(x), self.weight, targets)
+        options = softmax.loss_options(x)
+        return self.ops.linear_cross_entropy(self.norm(x), self.weight, targets, **options)
 
 
 def _rename_wrapped(_: nn.Module, state: dict[str, Any], prefix: str, *__: Any) -> None:
@@ -85,13 +88,15 @@ class Llama(CausalLM):
         targets: Tensor | None = None,
         *,
         last_only: bool = False,
+        cache: KVCache | None = None,
+        softmax: Softmax = PLAIN,
     ) -> Tensor:
         self._check_split(targets, last_only)
         device, split = positions.device, self._split
         if device not in self._frequencies:
             self._frequencies[device] = rotary_frequencies(self.config).to(device)
         angles = split.share(positions)[:, None].float() * self._frequencies[device]
-        packing = Packing(len(tokens), cu_seqlens, max_seqlen, self._attention, split)
+        packing = Packing(len(tokens), cu_seqlens, max_seqlen, self._attention, split, cache)
         packing.cos, packing.sin = angles.cos(), angles.sin()
         if (factor := attention_factor(self.config)) != 1:
             packing.cos, packing.sin = packing.cos * factor, packing.sin * factor
@@ -102,7 +107,10 @@ class Llama(CausalLM):
         if last_only and targets is None:
             x = x[cu_seqlens[1:] - 1]
         own_targets = None if targets is None else split.share(targets, IGNORE_INDEX)
-        return split.join(self.head(x, own_targets), len(tokens))
+        return split.join(self.head(x, own_targets, softmax), len(tokens))
+
+    def cached_per_token(self, longest: int) -> int:
+        return 2 * len(self.layers) * self.config.num_key_value_heads * self.config.head_dim
 
     def units(self) -> list[nn.Module]:
         return [self.embed_tokens, *self.layers, self.head]

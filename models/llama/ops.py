@@ -10,6 +10,7 @@ from torch import Tensor
 
 from yafsdp import kernels
 from yafsdp.kernels.activation import swiglu_reference
+from yafsdp.kernels.cross_entropy import linear_cross_entropy_reference
 
 
 @dataclass(frozen=True)
@@ -42,14 +43,11 @@ def _rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tenso
     return rotate(q), rotate(k)
 
 
-def _linear_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-    return F.cross_entropy(F.linear(hidden, weight).float(), targets, reduction="none")
-
-
 def select_ops(fused: bool) -> Ops:
     """Our kernels, which also write weight gradients into the engine's buffer, or plain ops."""
     if not fused:
-        return Ops(F.linear, F.embedding, _rms_norm, swiglu_reference, _rope, _linear_cross_entropy)
+        loss = linear_cross_entropy_reference
+        return Ops(F.linear, F.embedding, _rms_norm, swiglu_reference, _rope, loss)
     return Ops(
         kernels.linear,
         kernels.embedding,

@@ -8,8 +8,10 @@ from torch import Tensor, nn
 
 from yafsdp.models.hf.config import has_balancing_loss
 from yafsdp.models.hf.wrapper import TransformersLM
+from yafsdp.models.kv_cache import KVCache
 from yafsdp.models.moe.experts import find_experts, use_grouped_matmuls
 from yafsdp.models.moe.routing import Balancing, Routing
+from yafsdp.models.softmax import PLAIN, Softmax
 
 
 class _Recorder:
@@ -70,6 +72,8 @@ class MixtureLM(TransformersLM):
         targets: Tensor | None = None,
         *,
         last_only: bool = False,
+        cache: KVCache | None = None,
+        softmax: Softmax = PLAIN,
     ) -> Tensor:
         self._routing = None
         if targets is not None and torch.is_grad_enabled() and self._load_shape[0]:
@@ -79,7 +83,7 @@ class MixtureLM(TransformersLM):
         self._recorder.routing = self._routing
         try:
             inputs = tokens, positions, cu_seqlens, max_seqlen, targets
-            return super().forward(*inputs, last_only=last_only)
+            return super().forward(*inputs, last_only=last_only, cache=cache, softmax=softmax)
         finally:
             self._recorder.routing = None
 
