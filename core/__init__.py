@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     )
     from yafsdp.optim.adamw import AdamW
     from yafsdp.optim.muon import Muon
+    from yafsdp.plugins import objective, reward
 
 __all__ = [
     "AdamW",
@@ -28,14 +29,17 @@ __all__ = [
     "UnshardHandle",
     "full_state_dict",
     "fully_shard",
+    "objective",
     "register_fsdp_forward_method",
     "replace_fsdp2",
+    "reward",
 ]
+_MODULES = {"Muon": "optim.muon", "objective": "plugins", "reward": "plugins"}
 
 
 def __getattr__(name: str) -> Any:
     # Resolved on first use, so that the command line answers without loading torch.
     if name in __all__:
-        module = "yafsdp.optim.muon" if name == "Muon" else "yafsdp.engine"
+        module = f"yafsdp.{_MODULES.get(name, 'engine')}"
         return getattr(importlib.import_module(module), name)
     raise AttributeError(f"module 'yafsdp' has no attribute {name!r}")

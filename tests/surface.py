@@ -12,7 +12,8 @@ import typer.main
 
 from yafsdp.launch.cli import build_app
 from yafsdp.launch.recipe.loading import shipped_recipes
-from yafsdp.launch.recipe.schema import Recipe, section_type
+from yafsdp.launch.recipe.schema import Recipe
+from yafsdp.launch.recipe.section import section_type
 
 ROOT = Path(__file__).parent.parent
 PINNED = ROOT / "tests" / "surface.txt"

@@ -22,9 +22,9 @@ MAY_IMPORT = {
     "parallel": {"engine", "models"},
     "checkpoint": {"engine", "kernels"},
     "data": set(),
-    "generation": set(),
-    "training": {"engine", "parallel", "data"},
-    "planning": {"engine", "kernels", "models", "optim", "parallel", "training"},
+    "generation": {"engine", "models"},
+    "training": {"engine", "parallel", "data", "generation", "models"},
+    "planning": {"engine", "generation", "kernels", "models", "optim", "parallel", "training"},
 }
 MAY_IMPORT["launch"] = set(MAY_IMPORT)
 # A folder of `launch` imports only those before it.

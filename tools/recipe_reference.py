@@ -8,7 +8,8 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import ByteSize
 from pydantic.fields import FieldInfo
 
-from yafsdp.launch.recipe.schema import Recipe, Section, Source, section_type
+from yafsdp.launch.recipe.schema import Recipe, Source
+from yafsdp.launch.recipe.section import Section, section_type
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "recipes.md"
 MARKER = "<!-- The rest is written by `python tools/recipe_reference.py`. -->\n"

@@ -13,8 +13,10 @@ class Columns:
 
     def __init__(self, layout: DataLayout, renames: Mapping[str, str]) -> None:
         ours = layout.column_names
+        # One mapping may serve several objectives. But outside grpo, `answer` is a mistake.
+        others = [other for other in LAYOUTS.values() if other is layout or not other.online]
         for name, theirs in renames.items():
-            if not any(name in other.column_names for other in LAYOUTS.values()):
+            if not any(name in other.column_names for other in others):
                 raise DataError(
                     f"data.columns: unknown key {name!r}; {layout.name} has {', '.join(ours)}. "
                     f"Our name comes first, as in {{{ours[0]}: {theirs}}}"
@@ -54,6 +56,11 @@ class Columns:
         # In a table that mixes several sets of columns, a row's unused sets are null.
         names = next((x for x in present if all(values[n] is not None for n in x)), present[0])
         return {name: values.get(name) for name in (*names, *self._layout.optional_columns)}
+
+    def renamed(self, row: Row) -> dict[str, Any]:
+        """All of the row's columns under the file's names, and those that we know under ours."""
+        values = row.values or {}
+        return {**values, **{ours: values[key] for ours, key in self._match(values).items()}}
 
     def missing(self, row: Row) -> DataError:
         wanted = ", or ".join(" + ".join(names) for names in self._sets)

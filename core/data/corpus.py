@@ -12,7 +12,7 @@ from yafsdp.data.errors import DataError
 from yafsdp.data.layouts import LAYOUTS
 from yafsdp.data.samples import IGNORE as IGNORE
 from yafsdp.data.samples import Document as Document
-from yafsdp.data.samples import PackedSamples, Part, RowSamples, shard_opener, total
+from yafsdp.data.samples import PackedSamples, Part, Prompt, RowSamples, shard_opener, total
 from yafsdp.data.tokenizer import digest_of
 
 SampleId = tuple[int, int]  # the source, and the sample's number in it
@@ -118,6 +118,13 @@ class Corpus:
     def read(self, sample: SampleId) -> list[Document]:
         return self._samples[sample[0]].read(sample[1])
 
+    def prompts(self, samples: Iterable[SampleId] | None = None) -> Iterator[Prompt]:
+        """Reads these samples of a `grpo` corpus, or else all in the order of the files."""
+        for source, index in self.in_file_order() if samples is None else samples:
+            rows = self._samples[source]
+            assert isinstance(rows, RowSamples)
+            yield rows.prompt(index)
+
     @property
     def stats(self) -> dict[str, int]:
         """The numbers of `rows` and `tokens` that were kept, and of `dropped` rows."""
@@ -137,7 +144,7 @@ class Corpus:
             facts.append(f"{samples.tokens:,} tokens")
             if self.layout.packed:
                 facts.append(f"{samples.size:,} sequences of {self.manifest['seq_len']:,}")
-            else:
+            elif not self.layout.online:
                 facts.append(f"{samples.targets:,} targets")
             facts.append(f"{sum(count for count, _ in dropped.values()):,} rows dropped")
             if len(self._sources) > 1 and not self.manifest["held_out"]:

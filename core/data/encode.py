@@ -30,7 +30,7 @@ SAME_SIDES = "whose chosen and rejected samples are the same"
 _PIECE_CHARS = 2**15  # A long document is cut into pieces, so that all cores can tokenize it.
 _BATCH_CHARS = 2**21
 _BATCH_ROWS = 2**13
-_MAX_CHARS_PER_TOKEN = 256  # A row with more cannot fit, so it is dropped without tokenizing it.
+MAX_CHARS_PER_TOKEN = 256  # A row with more cannot fit, so it is dropped without tokenizing it.
 _BETWEEN_WORDS = re.compile(r"(?<=\S) (?=\S)")
 
 T = TypeVar("T")
@@ -90,7 +90,7 @@ class _Piece(NamedTuple):
     last: bool
 
 
-def _rows(
+def kept_rows(
     inputs: Sequence[Input], advance: Advance, contents: Contents
 ) -> Iterator[tuple[Row, Columns]]:
     for path, columns in inputs:
@@ -101,7 +101,7 @@ def _rows(
                 yield row, columns
 
 
-def _batches(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
+def in_batches(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
     batch, total = [], 0
     for item in items:
         batch.append(item)
@@ -163,12 +163,12 @@ def append_documents(
             if piece.last:
                 writer.end_document()
 
-    rows = _rows(inputs, advance, contents)
+    rows = kept_rows(inputs, advance, contents)
     pieces = itertools.chain.from_iterable(itertools.starmap(_pieces, rows))
     with ThreadPoolExecutor(1) as pool:
         # The next batch is read while the tokenizer's threads work on this one.
         running = None
-        for batch in _batches(pieces, lambda piece: len(piece.text)):
+        for batch in in_batches(pieces, lambda piece: len(piece.text)):
             if running:
                 running.result()
             running = pool.submit(encode_and_write, batch)
@@ -194,7 +194,7 @@ def _encode_examples(
     batch: list[tuple[str, list[RenderedChat]]], tokenizer: Tokenizer, seq_len: int
 ) -> Iterator[tuple[str, str | list[tuple[np.ndarray, np.ndarray]], list[str]]]:
     """Yields each row's place, its (tokens, mask) pairs or why it is dropped, and its warnings."""
-    limit = seq_len * _MAX_CHARS_PER_TOKEN
+    limit = seq_len * MAX_CHARS_PER_TOKEN
     texts = [
         text_of(side.text, f"{place}: the row") if len(side.text) <= limit else ""
         for place, sides in batch
@@ -233,13 +233,13 @@ def write_examples(
     `.mask` has a byte for each token, 1 for a target; `.counts` has each row's targets as int32.
     """
     contents, mask_digest = Contents(), hashlib.sha256()
-    rows = _rendered_chats(_rows(inputs, advance, contents), tokenizer)
+    rows = _rendered_chats(kept_rows(inputs, advance, contents), tokenizer)
     with (
         closing(TokenWriter(prefix, tokenizer.vocab_size)) as writer,
         open(f"{prefix}.mask", "wb") as masks,
         open(f"{prefix}.counts", "wb") as counts,
     ):
-        for batch in _batches(rows, lambda row: sum(len(side.text) for side in row[1])):
+        for batch in in_batches(rows, lambda row: sum(len(side.text) for side in row[1])):
             for place, documents, warnings in _encode_examples(batch, tokenizer, seq_len):
                 if isinstance(documents, str):
                     contents.drop(documents, place)

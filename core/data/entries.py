@@ -18,6 +18,7 @@ from yafsdp.data.errors import DataError
 from yafsdp.data.files import kind_of
 from yafsdp.data.paths import names_in, size_of, stamp
 from yafsdp.data.progress import byte_progress
+from yafsdp.data.prompts import write_prompts
 from yafsdp.data.rows import title_notes
 from yafsdp.data.samples import Part, Shard, total
 from yafsdp.data.scratch import (
@@ -73,6 +74,7 @@ class Entries:
             self._tokenizer.digest,
             [(path.name, columns.renames) for path, columns in inputs],
             *([_REVISION] if revised else []),
+            *([spec.system_prompt] if spec.layout.online else []),
         ]
 
     def _key(self, inputs: list[Input], revised: bool) -> tuple[list[Any], list[Any], Path]:
@@ -142,6 +144,8 @@ class Entries:
         digests = [part["digest"] for part in parts]
         if len(parts) == 1:
             return digests[0]
+        if self._spec.layout.online:  # Their rows count too, and only the parts' digests have them.
+            return digest_of(digests)
         note = self._folder / f"{digest_of(digests)}.json"
 
         def find() -> str:
@@ -198,6 +202,9 @@ class Entries:
             prefix = scratch / "tokens"
             if spec.layout.packed:
                 contents = write_documents(inputs, self._tokenizer, prefix, advance)
+            elif spec.layout.online:
+                settings = self._tokenizer, spec.seq_len, spec.system_prompt
+                contents = write_prompts(inputs, *settings, prefix, advance)
             else:
                 contents = write_examples(inputs, self._tokenizer, spec.seq_len, prefix, advance)
             check_unchanged(inputs, stamps)

@@ -16,6 +16,8 @@ MAX_MESSAGES = 2000
 BLANK_ANSWER = "with a blank answer, which teaches the model to say nothing"
 ODD_WEIGHT = "with a message weight other than 0 or 1, which counts as 1"
 QUOTED_TURNS = "with a list of messages in a text column, which is trained on as plain text"
+ANSWERED = "that end with the assistant's turn, which is left out of the prompt"
+OWN_SYSTEM = "with a system turn of their own, which grpo.system_prompt does not replace"
 
 _ANSWER_COLUMNS = {"chosen", "rejected", "completion", "output", "messages", "conversations"}
 _LABEL_COLUMNS = ("label", "kto_tag")  # KTO's data sets mark a bad answer with one of these.
@@ -95,6 +97,52 @@ def conversations(row: Row, columns: Columns) -> list[Conversation]:
                 others += [(k, answer[k]) for k in _TEXT_KEYS if isinstance(answer.get(k), str)]
         result.append(Conversation(messages, answers, tools, plain, warnings, others))
     return result
+
+
+@dataclass(frozen=True)
+class Question:
+    """A conversation that the model is to go on with. Its rewards see `text` and `row`."""
+
+    messages: list[Message]
+    tools: list[Any] | None
+    plain: bool
+    text: str  # of the user's last turn
+    row: dict[str, Any]
+    warnings: Sequence[str]
+
+
+def question(row: Row, columns: Columns, system_prompt: str | None) -> Question | None:
+    """Returns a GRPO row's prompt, or None if it is blank.
+
+    A last turn of the assistant is the row's `answer`, unless a column has one.
+    """
+    values = columns.select(row)
+    name, whole = next(iter(values)), columns.renamed(row)
+    if is_null(values[name]):
+        return None
+    cells = _RowValues(row.place, values, columns)
+    messages = cells.turns(name, "user" if name == "prompt" else None)
+    warnings = cells.warnings + _other_columns(row, values, columns)[0]
+    if messages and messages[-1]["role"] == "assistant":
+        answer = messages.pop()["content"]
+        whole["answer"] = answer if is_null(whole.get("answer")) else whole["answer"]
+        warnings.append(ANSWERED)
+    texts = [message["content"] for message in messages if message["role"] == "user"]
+    if not (texts and texts[-1].strip()):
+        return None
+    if any(message["content"] is None for message in messages):
+        raise DataError(f"{row.place}: an earlier turn of the assistant has no content")
+    system = None if is_null(values["system"]) or not values["system"] else cells.text("system")
+    if messages[0]["role"] == "system":
+        warnings += [OWN_SYSTEM] * bool(system_prompt)
+        if system and system != messages[0]["content"]:
+            warnings.append("whose system column gives way to their system turn")
+    elif system or system_prompt:
+        warnings += [OWN_SYSTEM] * bool(system and system_prompt)
+        messages.insert(0, {"role": "system", "content": system or system_prompt})
+    tools = cells.tools() if values["tools"] and not is_null(values["tools"]) else None
+    plain = len(messages) == 1 and name == "prompt" and not (tools or cells.has_turns(name))
+    return Question(messages, tools, plain, texts[-1], whole, warnings)
 
 
 def _is_blank(answer: Message) -> bool:

@@ -17,6 +17,8 @@ class DataLayout:
     packed: bool = False
     # The name of each document in a sample, if it has more than one.
     sides: tuple[str, ...] = ()
+    # Whether a sample is only a prompt, which the model answers. Its row is kept for the rewards.
+    online: bool = False
 
     @property
     def documents_per_sample(self) -> int:
@@ -42,4 +44,11 @@ PREFERENCES = DataLayout(
     "{prompt: question}",
     sides=("chosen", "rejected"),
 )
-LAYOUTS = {layout.name: layout for layout in (TEXT, CONVERSATIONS, PREFERENCES)}
+PROMPTS = DataLayout(
+    "grpo",
+    (("prompt",), ("messages",), ("conversations",)),
+    ("answer", "system", "tools"),
+    "{prompt: question}",
+    online=True,
+)
+LAYOUTS = {layout.name: layout for layout in (TEXT, CONVERSATIONS, PREFERENCES, PROMPTS)}

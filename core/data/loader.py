@@ -1,6 +1,7 @@
 """Assigns each step's samples to the ranks, and packs them into rows with no padding."""
 
 import collections
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,12 +11,22 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 
 from yafsdp.data.corpus import IGNORE, Corpus, Document, SampleId
+from yafsdp.data.samples import Prompt
 
 if TYPE_CHECKING:
     import torch
 
 _STEPS_AHEAD = 2
 _EVAL_SORT_WINDOW = 16  # Evaluation sorts this many micro-batches per rank by length at once.
+
+
+def to_device(tensor: "torch.Tensor", device: "torch.device | str") -> "torch.Tensor":
+    import torch
+
+    # A copy from pageable memory would make the host wait for the stream.
+    if tensor.is_cpu and torch.device(device).type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 @dataclass(frozen=True)
@@ -32,14 +43,7 @@ class Batch:
     sample_bounds: "torch.Tensor | None" = None
 
     def to(self, device: "torch.device | str") -> "Batch":
-        import torch
-
-        def move(tensor: torch.Tensor) -> torch.Tensor:
-            # A copy from pageable memory would make the host wait for the stream.
-            if tensor.is_cpu and torch.device(device).type == "cuda":
-                return tensor.pin_memory().to(device, non_blocking=True)
-            return tensor.to(device)
-
+        move = functools.partial(to_device, device=device)
         return replace(
             self,
             tokens=move(self.tokens),
@@ -58,6 +62,8 @@ class Step:
     targets: int
     tokens: int
     samples: int
+    # For `grpo` there are no batches yet, and every rank gets all of the step's prompts.
+    prompts: Sequence[Prompt] = ()
 
 
 def pack(samples: Sequence[Sequence[Document]]) -> Batch:
@@ -98,6 +104,8 @@ def _load_step(
     corpus: Corpus, ids: list[SampleId], micro_batch_size: int, rank: int, ranks: int
 ) -> Step:
     lengths, targets = zip(*map(corpus.counts, ids), strict=True)
+    if corpus.layout.online:
+        return Step([], 0, sum(lengths), len(ids), list(corpus.prompts(ids)))
     batches = [
         pack([corpus.read(ids[index]) for index in indices])
         for indices in assign(lengths, micro_batch_size, rank, ranks)

@@ -3,6 +3,7 @@
 import bisect
 import functools
 import itertools
+import json
 import resource
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import numpy as np
 
 from yafsdp.data import order
 from yafsdp.data.errors import DataError
-from yafsdp.data.file_arrays import open_array
+from yafsdp.data.file_arrays import FileArray, open_array
 from yafsdp.data.layouts import LAYOUTS
 from yafsdp.data.token_files import TokenFile
 from yafsdp.errors import JobError
@@ -29,6 +30,15 @@ class Document(NamedTuple):
 
     tokens: np.ndarray  # int64
     targets: np.ndarray
+
+
+class Prompt(NamedTuple):
+    """What a model is to answer. Its rewards see `text` and `row`."""
+
+    tokens: list[int]
+    place: str
+    text: str
+    row: dict[str, Any]
 
 
 def past_vocabulary(place: str, token: int, vocab_size: int) -> DataError:
@@ -50,6 +60,7 @@ class Shard:
     """The open files of one prefix. Those of fine-tuning have a `mask` and rows' `targets`."""
 
     def __init__(self, prefix: str, tokens: int, packed: bool) -> None:
+        self._prefix = prefix
         # These files were checked at the start, and a restart may find or make them again.
         try:
             self.file = TokenFile(prefix)
@@ -60,6 +71,24 @@ class Shard:
             raise JobError(f"{prefix} changed while the run was reading it: {error}") from None
         if len(self.file.tokens) != tokens:
             raise JobError(f"{self.file.bin} was replaced while the run was reading it")
+
+    @functools.cached_property
+    def _rows(self) -> tuple[FileArray, FileArray]:
+        try:
+            return open_array(f"{self._prefix}.rows"), open_array(f"{self._prefix}.ends").view(
+                "<i8"
+            )
+        except OSError as error:
+            raise JobError(
+                f"{self._prefix} changed while the run was reading it: {error}"
+            ) from None
+
+    def prompt(self, row: int) -> Prompt:
+        """Reads what `prompts.py` wrote."""
+        records, ends = self._rows
+        record = records[ends.item(row - 1) if row else 0 : ends.item(row)]
+        place, contents = map(json.loads, record.tobytes().splitlines())
+        return Prompt(self.file.tokens[self.file.sequence(row)].tolist(), place, *contents)
 
 
 Opener = Callable[[Part], Shard]
@@ -188,6 +217,11 @@ class RowSamples:
     def counts(self, index: int) -> tuple[int, int]:
         row, _ = self._side.locate(index)
         return self._count(row, row + 1)
+
+    def prompt(self, index: int) -> Prompt:
+        row, _ = self._side.locate(index)
+        ((shard, first, _),) = self._locate(row, row + 1)
+        return shard.prompt(first)
 
     def read(self, index: int) -> list[Document]:
         documents, (row, _) = [], self._side.locate(index)

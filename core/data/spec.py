@@ -28,10 +28,11 @@ class Source:
 class DataSpec:
     """Sources with no weights are one corpus; if any has a weight, the others weigh 1.
 
-    `objective` names the layout of the data: `pretrain`, `sft` or `dpo`.
+    `objective` names the layout of the data: `pretrain`, `sft`, `dpo` or `grpo`.
     `held_out` marks evaluation data: its last, short sequence is kept, and weights are ignored.
     With `separate`, each of `sources` stays a source of the corpus even so.
     `run_dir` is the run's own folder, which is never read as data.
+    `system_prompt` goes before each of `grpo`'s prompts that has no system turn.
     """
 
     objective: str
@@ -45,6 +46,7 @@ class DataSpec:
     held_out: bool = False
     separate: bool = False
     run_dir: str | Path | None = None
+    system_prompt: str | None = None
 
     @property
     def layout(self) -> DataLayout:

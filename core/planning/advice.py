@@ -47,7 +47,7 @@ def _context_sizes(plan: Plan) -> list[int]:
     common = math.gcd(gpus, _abilities(setting).divisible_heads)
     sizes = (size for size in range(1, common + 1) if common % size == 0)
     even = (size for size in sizes if node % size == 0 or size % node == 0)
-    usable = (size for size in even if setting.global_batch_size % (gpus // size) == 0)
+    usable = (size for size in even if setting.samples_per_step % (gpus // size) == 0)
     return sorted({setting.context_size, *usable})
 
 
@@ -66,7 +66,8 @@ def _on(plan: Plan, gpus: int) -> Plan:
     A context size that does not divide them falls to one that does.
     """
     context = math.gcd(plan.setting.context_size, gpus)
-    batch = -(-plan.setting.global_batch_size // (rows := gpus // context)) * rows
+    unit = (rows := gpus // context) // math.gcd(rows, plan.setting.answers_per_prompt)
+    batch = -(-plan.setting.global_batch_size // unit) * unit
     setting = dataclasses.replace(plan.setting, global_batch_size=batch, context_size=context)
     moved = Plan(setting, dataclasses.replace(plan.machine, gpus=gpus))
     keeps_group = gpus % (setting.group_size or 1) == 0 and _can_reduce(moved)
@@ -88,7 +89,7 @@ def _micro_batch_sizes(plan: Plan, most: int) -> list[int]:
     """Ascending: sizes that split a rank's samples into nearly equal parts, about doubling."""
     setting = plan.setting
     context = setting.context_size
-    samples = -(-setting.global_batch_size * context // plan.machine.gpus)
+    samples = -(-setting.samples_per_step * context // plan.machine.gpus)
     most = min(most, samples, max(1, _MOST_TOKENS // setting.seq_len))
     limits = {most, *(2**power for power in range(most.bit_length()))}
     return sorted({-(-samples // -(-samples // limit)) for limit in limits})
@@ -101,11 +102,20 @@ def smallest_change(plan: Plan) -> Plan | None:
     """
     if plan.fits:
         return plan
-    setting = plan.setting
+    setting, plan = plan.setting, _with_room_to_sample(plan)
     for size in _context_sizes(plan):
         if size >= setting.context_size and (found := _leaner(_with(plan, context_size=size))):
             return min(found, key=lambda each: (len(changes(setting, each.setting)), each.step_s))
     return None
+
+
+def _with_room_to_sample(plan: Plan) -> Plan:
+    """Halves the batch that a GPU samples at once, until its cache fits."""
+    while (rollout := plan.setting.rollout) and rollout.batch_size > 1:
+        if plan.sampling_peak_bytes <= plan.machine.gpu.memory_bytes:
+            break
+        plan = _with(plan, rollout=dataclasses.replace(rollout, batch_size=rollout.batch_size // 2))
+    return plan
 
 
 def _leaner(plan: Plan) -> list[Plan]:
@@ -147,7 +157,7 @@ def _with_budgets(least: Plan, may_recompute: bool = True) -> Iterator[Plan]:
 
 def _candidates(plan: Plan) -> Iterator[Plan]:
     """Those that fit with the plan's way of sharding."""
-    for size in _micro_batch_sizes(plan, plan.setting.global_batch_size):
+    for size in _micro_batch_sizes(plan, plan.setting.samples_per_step):
         bare = _with(plan, micro_batch_size=size, recompute_layers=0, memory_budget=0)
         if (least := _least_recomputation(_with(bare, recompute_mode="full"))) is None:
             return
@@ -192,6 +202,7 @@ def _shardings(plan: Plan) -> list[Plan]:
 def tune(plan: Plan) -> Plan | None:
     """The fastest setting that fits on the same GPUs; of those about as fast, the leanest."""
     found: list[Plan] = []
+    plan = _with_room_to_sample(plan)
     # A split row only saves memory, so it is split further only while that spares recomputation.
     for size in _context_sizes(plan):
         more = _shardings(_with(plan, context_size=size))
@@ -231,7 +242,7 @@ def choose(plan: Plan) -> Plan:
 
 def fewest_gpus(plan: Plan, least: int = 1) -> Plan | None:
     """The smallest change on the fewest GPUs that split the batch, or else are a power of two."""
-    node, batch = plan.machine.gpus_per_node, plan.setting.global_batch_size
+    node, batch = plan.machine.gpus_per_node, plan.setting.samples_per_step
     for gpus in range(least, MOST_GPUS + 1):
         unit = node if gpus > node else 1
         rows = gpus // math.gcd(plan.setting.context_size, gpus)

@@ -1,5 +1,6 @@
 """One setting on one machine: its memory, and its time."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,12 +11,11 @@ from yafsdp.planning.host import HostMemory, host_memory
 from yafsdp.planning.machine import GIB, Group, Machine
 from yafsdp.planning.muon import muon_rounds
 from yafsdp.planning.replay import REPLAYED_MICRO_BATCHES, Compute, Issue, Step, replay
+from yafsdp.planning.sampling import SamplingCosts, SamplingMemory
 from yafsdp.planning.setting import Setting
 from yafsdp.planning.sharding import Sharded, shard
 from yafsdp.planning.timing import Time, time_step
 from yafsdp.planning.trace import Costs, StageCost, stage_costs
-from yafsdp.training.objective import Objective
-from yafsdp.training.objectives import objective_class
 
 # Assumed: CUDA's context, NCCL's rings and cuBLAS's buffers, and what the allocator cannot reuse.
 _FIXED_RESERVE = 2 * GIB
@@ -41,24 +41,20 @@ class Plan:
     setting: Setting
     machine: Machine
 
-    @property
-    def _objective(self) -> type[Objective]:
-        return objective_class(self.setting.objective)
-
     @functools.cached_property
     def _model(self) -> Sharded:
         return shard(self.setting, self.machine)
 
     @functools.cached_property
     def _reference(self) -> Sharded | None:
-        needed = self._objective.needs_second_model(self.setting.lora is not None)
+        needed = self.setting.has_reference and self.setting.lora is None
         return shard(self.setting, self.machine, reference=True) if needed else None
 
     @functools.cached_property
     def _step(self) -> Step:
         count = min(self.micro_batches, REPLAYED_MICRO_BATCHES)
         sinks = tuple(cost.backward.sinks for cost in self._costs)
-        return replay(self._model, self._reference, self._objective.has_reference, count, sinks)
+        return replay(self._model, self._reference, self.setting.has_reference, count, sinks)
 
     @functools.cached_property
     def _traced(self) -> Costs:
@@ -109,10 +105,10 @@ class Plan:
 
     @property
     def flops(self) -> float:
-        """What one rank computes in a step, with all that it computes twice."""
+        """What one rank computes for an update, with all that it computes twice."""
         count, size, last = self.setting.micro_batches(self.machine.gpus)
         each = sum(cost.forward.flops + cost.backward.flops for cost in self._costs)
-        if self._objective.has_reference:
+        if self.setting.has_reference:
             each += sum(cost.inference.flops for cost in self._costs)
         muon = sum(part.first_rank_flops for part in muon_rounds(self._model))
         return each * (count - 1 + last / size) + muon
@@ -175,9 +171,39 @@ class Plan:
         """All that a node's ranks keep in host memory, beside what `memory` counts."""
         return sum(self.host_memory)
 
+    @functools.cached_property
+    def _sampling(self) -> SamplingCosts:
+        return SamplingCosts(self.setting, self.machine, self._model, self._costs)
+
+    @property
+    def _resting_bytes(self) -> int:
+        """What a GPU holds between steps, with the reserve of a step."""
+        model, memory = self._model, self.memory
+        state = 0 if model.offloaded else sum(self._state_bytes) - model.gradient_bytes
+        return state + memory.buffers + memory.reserve
+
+    @functools.cached_property
+    def sampling_memory(self) -> SamplingMemory | None:
+        """`memory` is that of the training passes, which come after the sampling."""
+        if self.setting.rollout is None:
+            return None
+        return self._sampling.memory(self.machine.gpu.memory_bytes - self._resting_bytes)
+
+    @property
+    def sampling_peak_bytes(self) -> int:
+        if (memory := self.sampling_memory) is None:
+            return 0
+        return self._resting_bytes + memory.cache + memory.weights + memory.scratch
+
+    @functools.cached_property
+    def sampling_time(self) -> Time:
+        """It is a part of `time`."""
+        memory = self.sampling_memory
+        return self._sampling.time(memory.gathered) if memory else Time(0.0, 0.0)
+
     @property
     def peak_bytes(self) -> int:
-        return sum(self.memory)
+        return max(sum(self.memory), self.sampling_peak_bytes)
 
     @property
     def tensor_bytes(self) -> int:
@@ -198,9 +224,19 @@ class Plan:
         state = sum(self._state_bytes) - self.host_bytes  # This often decides, with no replay.
         return state <= self.machine.gpu.memory_bytes and self.spare_bytes >= 0
 
+    @property
+    def _update_time(self) -> Time:
+        return time_step(self.setting, self.machine, self._model, self._step, self._costs)
+
     @functools.cached_property
     def time(self) -> Time:
-        return time_step(self.setting, self.machine, self._model, self._step, self._costs)
+        times = [self._update_time, self.sampling_time]
+        if (rollout := self.setting.rollout) and rollout.updates > 1:
+            # Only the first update runs the reference.
+            later = dataclasses.replace(rollout, has_reference=False)
+            plan = Plan(dataclasses.replace(self.setting, rollout=later), self.machine)
+            times += [plan._update_time] * (rollout.updates - 1)
+        return Time(*map(sum, zip(*times, strict=True)))
 
     @property
     def step_s(self) -> float:
@@ -217,7 +253,7 @@ class Plan:
         return self.tokens_per_s * self.setting.bf16_flops_per_token(self.setting.seq_len) / peak
 
     def collectives(self) -> Iterator[Issue]:
-        """Those of one step, in the order in which a rank issues them."""
+        """Those of one update, in the order in which a rank issues them."""
         replayed, context = self._step.micro_batches, Group(self.setting.context_size)
         count, size, last = self.setting.micro_batches(self.machine.gpus)
         for number in range(1, count + 1):

@@ -84,6 +84,10 @@ class _Clock:
         )
 
 
+def compute_seconds(setting: Setting, machine: Machine, cost: Cost, share: float) -> float:
+    return _Clock(setting, machine, ()).seconds(cost, share)
+
+
 def time_step(
     setting: Setting, machine: Machine, model: Sharded, step: Step, costs: Sequence[StageCost]
 ) -> Time:

@@ -74,7 +74,7 @@ def stage_costs(setting: Setting, samples: int, cuda: bool, sinks: bool) -> Cost
     case = _Case(
         setting.model,
         setting.lora,
-        not objective_class(setting.objective).has_reference,
+        objective_class(setting.objective).allows_dropout(),
         setting.dtype,
         samples * setting.documents_per_sample,
         setting.seq_len,
@@ -104,7 +104,7 @@ def _stages(setting: Setting, case: _Case) -> list[StageCost]:
     first, rest = trace(layers > 0), trace(layers >= blocks)
     passes = [*first[: layers + 1], *rest[layers + 1 :]]
     reference = passes
-    if objective_class(setting.objective).has_reference:
+    if setting.has_reference:
         off = case._replace(adapters_off=True) if _is_qlora(case) else case._replace(lora=None)
         reference = trace(False, off)
     return [StageCost(*both, each) for both, (each, _) in zip(passes, reference, strict=True)]

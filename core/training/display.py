@@ -9,6 +9,8 @@ from yafsdp.training.metrics import Row
 _LONGEST_S = 999_999 * 86_400
 _FORMATS = {
     "loss": "loss {:.4f}",
+    "reward": "reward {:.3f}",
+    "answer_length": "answers of {:.0f} tokens",
     "reward_margin": "margin {:.3f}",
     "reward_accuracy": "accuracy {:.0%}",
     "expert_load_max": "busiest expert {:.2f}x",
@@ -17,12 +19,15 @@ _FORMATS = {
     "tokens_per_s": "{:,.0f} tokens/s",
     "mfu": "MFU {:.1%}",
     "eval_loss": "eval_loss {:.4f}",
+    "eval_reward": "eval_reward {:.3f}",
     "eval_reward_margin": "eval_margin {:.3f}",
 }
 
 
 def _describe(row: Row, names: Any = _FORMATS) -> str:
-    return "  ".join(_FORMATS[name].format(row[name]) for name in names if name in row)
+    """GRPO's losses say nothing of its progress, so its rewards stand in their place."""
+    shown = (n for n in names if n in row and not ("reward" in row and n.endswith("loss")))
+    return "  ".join(_FORMATS[name].format(row[name]) for name in shown)
 
 
 class Display:
@@ -66,7 +71,8 @@ class Display:
     def show(self, row: Row) -> None:
         step = row["step"]
         if self._bar:
-            self._bar.update(self._task, description=_describe(row, ("loss", "tokens_per_s")))
+            brief = _describe(row, ("loss", "reward", "tokens_per_s"))
+            self._bar.update(self._task, description=brief)
             if "eval_loss" not in row:
                 return
         seconds = min(round(row["step_s"] * (self._steps - step)), _LONGEST_S)

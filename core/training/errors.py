@@ -9,3 +9,7 @@ class TrainingError(JobError):
 
 class DivergenceError(TrainingError):
     """The weights or their gradients are no longer finite."""
+
+
+class RewardError(TrainingError):
+    """A reward raised, or gave no finite number."""

@@ -8,19 +8,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.profiler import record_function
 
-from yafsdp.data import Batch, Step
+from yafsdp.data import Step
 from yafsdp.parallel.dims import ParallelDims
 from yafsdp.training.display import Display
 from yafsdp.training.expert_load import ExpertLoadLog
 from yafsdp.training.meters import Position, SkipCounter, SpeedMeter, traced
 from yafsdp.training.metrics import MetricsFile, Row
 from yafsdp.training.objective import EXPERT_LOAD, Objective
-from yafsdp.training.passes import accumulate_gradients, evaluate, global_means
+from yafsdp.training.online.rollouts import Rollout, Rollouts
+from yafsdp.training.passes import accumulate_gradients, add_sums, evaluate, global_means
 from yafsdp.training.protocols import BatchSource, Optimizer, Saver, ShardedModel
+from yafsdp.training.samples_file import SAMPLES_FILE
 from yafsdp.training.stopping import StopVote
 from yafsdp.training.stragglers import OwnTimeMeter, StragglerWatch
 
@@ -49,7 +52,8 @@ class Trainer:
     objective: Objective
     learning_rate: Callable[[int], float]
     data: BatchSource
-    held_out: Callable[[], Mapping[str, Iterable[Batch]]] | None  # It gives each source by name.
+    # It gives each source by name: its batches, or its prompts for `rollouts`.
+    held_out: Callable[[], Mapping[str, Iterable[Any]]] | None
     saver: Saver
     cadence: Cadence
     position: Position
@@ -61,10 +65,13 @@ class Trainer:
     machine: str = "an unnamed machine"  # Where this rank runs.
     flops_per_token: Callable[[int], float] = lambda _: 1  # It takes a document's length.
     after_step: Callable[[], None] = lambda: None
+    rollouts: Rollouts | None = None  # An online objective's batches and evaluations come from it.
 
     def __post_init__(self) -> None:
         leads, position = self.dims.rank == 0, self.position
         self._metrics = MetricsFile(self.run_dir, position.step) if leads else None
+        samples = leads and self.rollouts
+        self._samples = MetricsFile(self.run_dir, position.step, SAMPLES_FILE) if samples else None
         self._loads = ExpertLoadLog(self.run_dir, position.step, writes=leads)
         self._display = Display(position.step, self.cadence.steps, shown=leads)
         self._skips = SkipCounter(position, self.cadence.max_skipped_steps)
@@ -89,14 +96,16 @@ class Trainer:
             with self._own.between_steps():
                 stopping = self.stop.poll() or self._evaluate_baseline()
             while position.step < cadence.steps and not stopping:
+                with self._own.step(), record_function("data"):
+                    step = next(steps)
+                if self.rollouts:
+                    step = self._roll_out(self.rollouts, step)
                 with self._own.step():
-                    with record_function("data"):
-                        step = next(steps)
                     sums = self._train(step)
                 evaluates = bool(self.held_out) and cadence.due(cadence.eval_every, position.step)
                 eval_loss = None
                 if evaluates or position.step == 1 or cadence.due(cadence.log_every, position.step):
-                    eval_loss = self._log(sums, evaluates).get("eval_loss")
+                    eval_loss = self._log(step, sums, evaluates).get("eval_loss")
                 stopping = self.stop.poll()
                 due = self.stop.save_due or cadence.due(cadence.save_every, position.step)
                 if stopping or due or self.saver.wants(position.step, eval_loss):
@@ -107,22 +116,40 @@ class Trainer:
                     profiler.step()
         self.stop.finish()
 
+    def _roll_out(self, rollouts: Rollouts, step: Step) -> Step:
+        sampler = rollouts.judge.sampler
+        was_slow = sampler.stepped_together
+        # Answers differ in length, so this time says nothing of a rank's speed.
+        with record_function("rollout"), self._own.between_steps():
+            rollout = rollouts.roll_out(step.prompts, self.position.samples)
+        if sampler.stepped_together and not was_slow and sampler.keep_gathered == "auto":
+            self._display.say(
+                "note: the whole model does not fit beside the cache, so sampling gathers it for "
+                "each token. A lower grpo.sampling_batch_size may make room"
+            )
+        self.stop.poll()  # A signal during the rollout then ends the run with this very step.
+        return rollout
+
     def _train(self, step: Step) -> dict[str, Tensor]:
         position = self.position
         for group in self.optimizer.param_groups:
             group["lr"] = self.learning_rate(position.step + 1)
-        sums = accumulate_gradients(self.model, self.objective, step, self.dims)
-        with record_function("optimizer"):
-            self.optimizer.step()
-            self.optimizer.zero_grad()
-        self._skips.record(self.optimizer.grad_norm)
-        self._own.count(step)
+        sums: dict[str, Tensor] = {}
+        norms = []
+        for _ in range(self.objective.updates):
+            add_sums(sums, accumulate_gradients(self.model, self.objective, step, self.dims))
+            with record_function("optimizer"):
+                self.optimizer.step()
+                self.optimizer.zero_grad()
+            norms.append(self.optimizer.grad_norm.clone())
+            self._own.count(step)
+        self._skips.record(torch.stack(norms).max())  # One skipped update marks its step.
         position.step += 1
         position.samples += step.samples
         position.tokens += step.tokens
         return sums
 
-    def _log(self, sums: dict[str, Tensor], evaluates: bool) -> Row:
+    def _log(self, step: Step, sums: dict[str, Tensor], evaluates: bool) -> Row:
         position = self.position
         self._count_skips()
         row = {
@@ -135,6 +162,10 @@ class Trainer:
             "skipped_steps": position.skipped_steps,
             **(self._baseline if position.step == 1 else {}),
         }
+        if isinstance(step, Rollout):
+            row |= step.metrics
+            if self._samples:
+                self._samples.append({"step": position.step, "answers": step.examples})
         if EXPERT_LOAD in sums:
             row |= self._loads.observe(position.step, sums[EXPERT_LOAD])
         if evaluates:
@@ -157,14 +188,16 @@ class Trainer:
         assert self.held_out
         # A finished run is never resumed, so its last evaluation has no second chance.
         last = self.position.step == self.cadence.steps
+
+        def interrupted() -> bool:
+            return not last and self.stop.poll()
+
         with record_function("evaluation"):
-            means = evaluate(
-                self.model,
-                self.objective,
-                self.held_out(),
-                self.dims.device,
-                interrupted=lambda: not last and self.stop.poll(),
-            )
+            if self.rollouts:
+                means = self.rollouts.evaluate(self.held_out(), interrupted)
+            else:
+                sources, device = self.held_out(), self.dims.device
+                means = evaluate(self.model, self.objective, sources, device, interrupted)
         return {prefix + name: value for name, value in means.items()}
 
     def _evaluate_baseline(self) -> bool:
@@ -173,9 +206,8 @@ class Trainer:
             self._baseline = self._evaluate("initial_eval_")
             if not self._baseline:
                 return True
-            self._display.say(
-                f"before training: eval_loss {self._baseline['initial_eval_loss']:.4f}"
-            )
+            name = "eval_reward" if self.rollouts else "eval_loss"
+            self._display.say(f"before training: {name} {self._baseline[f'initial_{name}']:.4f}")
         self._speed.restart()
         return False
 
@@ -186,8 +218,8 @@ class Trainer:
 
     def sync_metrics(self) -> None:
         """Puts the rows on disk, also those that have waited for the storage."""
-        if self._metrics:
-            self._metrics.sync()
+        for file in filter(None, (self._metrics, self._samples)):
+            file.sync()
         self._loads.sync()
 
     def _save(self, eval_loss: float | None) -> None:

@@ -1,5 +1,6 @@
 """`metrics.jsonl`: one JSON object for each logged step, and the source of all tracking."""
 
+import io
 import json
 import logging
 import math
@@ -8,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from yafsdp import paths
 from yafsdp.retries import retried
 
 logger = logging.getLogger(__name__)
@@ -33,6 +35,32 @@ def complete_rows(file: BinaryIO) -> Iterator[tuple[Row, int]]:
             continue
         if isinstance(row, dict) and isinstance(row.get("step"), int):
             yield row, offset
+
+
+class RowFollower:
+    """Reads a file of rows as it grows, and from its start again if a resume has cut it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._last_row: tuple[int, Row] | None = None  # (start offset, row) of the last row read
+
+    def new_rows(self) -> Iterator[Row]:
+        if not paths.exists(self._path):
+            return
+        first, start = self._last_row[0] if self._last_row else 0, 0
+        # One read, since a resume may rewrite the file's end while these rows are being sent.
+        with self._path.open("rb") as file:
+            file.seek(first)
+            rows = complete_rows(io.BytesIO(file.read()))
+        if self._last_row:
+            row, start = next(rows, (None, 0))
+            if row != self._last_row[1]:  # A resume has truncated the file.
+                self._last_row = None
+                yield from self.new_rows()
+                return
+        for row, end in rows:
+            self._last_row, start = (first + start, row), end
+            yield row
 
 
 class MetricsFile:

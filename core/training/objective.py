@@ -15,22 +15,26 @@ from torch import Tensor
 
 from yafsdp.data import Batch, Step
 from yafsdp.data.layouts import DataLayout
+from yafsdp.models.softmax import PLAIN, Softmax
 from yafsdp.training.protocols import LanguageModel
 
 EXPERT_LOAD = "expert_load"
 
 
-def token_losses(model: LanguageModel, batch: Batch) -> Tensor:
+def token_losses(model: LanguageModel, batch: Batch, softmax: Softmax = PLAIN) -> Tensor:
     """fp32 [T]: the negative log-likelihood of each target, and 0 where there is none."""
-    return model(batch.tokens, batch.positions, batch.cu_seqlens, batch.max_seqlen, batch.targets)
+    inputs = batch.tokens, batch.positions, batch.cu_seqlens, batch.max_seqlen, batch.targets
+    return model(*inputs) if softmax is PLAIN else model(*inputs, softmax=softmax)
 
 
 class Objective(abc.ABC):
     """A subclass also takes the keys of the recipe's section of its name, if there is one."""
 
     layout: ClassVar[DataLayout]
-    # Whether the loss compares the model with its starting weights. Dropout is then turned off.
+    # Whether the loss always compares the model with its starting weights.
     has_reference: ClassVar[bool] = False
+    softmax = PLAIN  # The distribution whose log-probabilities the loss takes.
+    updates = 1  # Optimizer updates on each step's batches.
 
     def __init__(self, reference: LanguageModel | None = None) -> None:
         self.reference = reference
@@ -66,16 +70,17 @@ class Objective(abc.ABC):
         return sums if extra is None else sums | {"aux_loss": extra}
 
     @classmethod
-    def needs_second_model(cls, lora: bool) -> bool:
-        """Under LoRA the frozen base serves as the reference."""
-        return cls.has_reference and not lora
+    def allows_dropout(cls) -> bool:
+        """Not where the model must agree with a reference, or with its own sampling."""
+        return not (cls.has_reference or cls.layout.online)
 
     @torch.no_grad()
     def reference_losses(self, model: LanguageModel, batch: Batch) -> Tensor:
+        """Under LoRA the frozen base serves as the reference."""
         if self.reference is not None:
-            return token_losses(self.reference, batch)
+            return token_losses(self.reference, batch, self.softmax)
         with model.adapters_disabled():
-            return token_losses(model, batch)
+            return token_losses(model, batch, self.softmax)
 
     @classmethod
     def flops_per_token(cls, model_flops: Callable[[int], int], seq_len: int, lora: bool) -> float:

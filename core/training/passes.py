@@ -13,7 +13,7 @@ from yafsdp.training.objective import EXPERT_LOAD, Objective
 from yafsdp.training.protocols import AccumulatingModel, ShardedModel
 
 
-def _add(totals: dict[str, Tensor], sums: dict[str, Tensor]) -> None:
+def add_sums(totals: dict[str, Tensor], sums: dict[str, Tensor]) -> None:
     for name, value in sums.items():
         totals[name] = totals.get(name, 0) + value.detach().double()
 
@@ -41,7 +41,7 @@ def accumulate_gradients(
             sums = objective(model, batch.to(dims.device))
         with record_function("backward"):
             backward((sums["loss"] + sums.get("aux_loss", 0)) * scale)
-        _add(totals, sums)
+        add_sums(totals, sums)
     return totals
 
 
@@ -78,8 +78,8 @@ def evaluate(
             for batch in batches:
                 if interrupted():
                     return {}
-                _add(by_source[name], objective(model, batch.to(device)))
-            _add(totals, by_source[name])
+                add_sums(by_source[name], objective(model, batch.to(device)))
+            add_sums(totals, by_source[name])
     finally:
         model.train()
     means = global_means(totals)

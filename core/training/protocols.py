@@ -8,6 +8,7 @@ from torch import Tensor
 
 from yafsdp.data import Step
 from yafsdp.engine.stats import EngineStats
+from yafsdp.models.softmax import Softmax
 
 
 class Routing(Protocol):
@@ -22,7 +23,15 @@ class LanguageModel(Protocol):
     """`yafsdp.models.CausalLM` documents these methods."""
 
     def __call__(
-        self, tokens: Tensor, positions: Tensor, bounds: Tensor, longest: int, targets: Tensor, /
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        bounds: Tensor,
+        longest: int,
+        targets: Tensor,
+        /,
+        *,
+        softmax: Softmax = ...,
     ) -> Tensor: ...
 
     def adapters_disabled(self) -> AbstractContextManager[None]: ...

@@ -5,7 +5,6 @@ comparing the two, so nothing is lost and nothing is sent twice.
 """
 
 import contextlib
-import io
 import json
 import logging
 import math
@@ -13,14 +12,15 @@ import os
 import shlex
 import threading
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from yafsdp import paths
 from yafsdp.retries import retried
 from yafsdp.training.credentials import without_password, without_secrets_of
-from yafsdp.training.metrics import METRICS_FILE, Row, complete_rows
+from yafsdp.training.metrics import METRICS_FILE, RowFollower
+from yafsdp.training.samples_file import SampleSender
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ RETRY_S = 5.0
 CLOSE_S = 120.0
 _SQLITE = "sqlite:///"
 _MAX_METRICS, _MAX_PARAMS, _MAX_PARAM_CHARS = 1000, 50, 6000  # within MLflow's limits for a call
-_MARKER_METRICS = ("loss", "eval_loss")  # A row counts as sent if the server has these.
+_MARKER_METRICS = ("loss", "eval_loss", "reward")  # A row counts as sent if the server has these.
 
 MLFLOW_DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -53,7 +53,7 @@ class Tracker:
     """One run folder's MLflow run. The process that holds the folder's lock owns it.
 
     Each of `extras` gets the client and the run's id once the metrics flow. One that fails costs a
-    warning with its name, and no metric.
+    warning with its name, and no metric. With `samples`, the run's sampled answers are sent too.
     """
 
     def __init__(
@@ -63,6 +63,7 @@ class Tracker:
         experiment: str,
         params: Mapping[str, object],
         extras: Mapping[str, Callable[[Any, str], None]] | None = None,
+        samples: bool = False,
     ) -> None:
         self._extras = dict(extras or {})
         self._run_dir, self._uri, self._experiment = run_dir, uri, experiment
@@ -77,7 +78,9 @@ class Tracker:
         self._client: Any = None
         self._run_id = ""
         self._sent: dict[str, dict[int, list[float]]] = {}
-        self._last_row: tuple[int, Row] | None = None  # (start offset, row) of the last row read
+        self._rows = RowFollower(run_dir / METRICS_FILE)
+        self._samples = SampleSender(run_dir) if samples else None
+        self._samples_failed = False
         self._failing = False
         self._status: str | None = None
         self._closing = threading.Event()
@@ -141,7 +144,8 @@ class Tracker:
                 if not self._failing:
                     self._warn(self._describe(error))
                 # A request that timed out may still have been stored, so ask again what is there.
-                self._failing, self._run_id, self._last_row = True, "", None
+                self._failing, self._run_id = True, ""
+                self._rows = RowFollower(self._run_dir / METRICS_FILE)
             if status:
                 return
             self._closing.wait(RETRY_S if self._failing else POLL_S)
@@ -156,9 +160,21 @@ class Tracker:
                 send(self._client, self._run_id)
             except Exception as error:  # For example, the artifact store needs other credentials.
                 logger.warning("%s", f"MLflow did not take {name}: {self._describe(error)}")
+        self._send_samples(last_try=bool(status))
         if status:
             self._client.set_terminated(self._run_id, status)
             self._store_state(delivered=self._delivery_record())
+
+    def _send_samples(self, last_try: bool) -> None:
+        """The artifact store may fail alone. It is then tried again only when the run ends."""
+        if not self._samples or (self._samples_failed and not last_try):
+            return
+        try:
+            self._samples.send(self._client, self._run_id)
+        except Exception as error:  # whatever the store's client raises
+            if not self._samples_failed:
+                logger.warning("%s", f"MLflow did not take the samples: {self._describe(error)}")
+            self._samples, self._samples_failed = SampleSender(self._run_dir), True
 
     def _connect(self) -> None:
         from mlflow import MlflowClient
@@ -222,25 +238,6 @@ class Tracker:
             if params or tags:
                 self._client.log_batch(run.info.run_id, params=params, tags=tags, synchronous=True)
 
-    def _new_rows(self) -> Iterator[Row]:
-        path = self._run_dir / METRICS_FILE
-        if not paths.exists(path):
-            return
-        first, start = self._last_row[0] if self._last_row else 0, 0
-        # One read, since a resume may rewrite the file's end while these rows are being sent.
-        with path.open("rb") as file:
-            file.seek(first)
-            rows = complete_rows(io.BytesIO(file.read()))
-        if self._last_row:
-            row, start = next(rows, (None, 0))
-            if row != self._last_row[1]:  # A resume has truncated the file.
-                self._last_row = None
-                yield from self._new_rows()
-                return
-        for row, end in rows:
-            self._last_row, start = (first + start, row), end
-            yield row
-
     def _is_sent(self, step: int, values: dict[str, float]) -> bool:
         """A step that is redone after a crash is sent again only if its losses differ."""
         return all(
@@ -253,7 +250,7 @@ class Tracker:
         from mlflow.entities import Metric
 
         batch: list[Any] = []
-        for row in self._new_rows():
+        for row in self._rows.new_rows():
             values = {name: math.nan if value is None else value for name, value in row.items()}
             step, time_ms = int(values.pop("step")), int(values.pop("time", 0) * 1000)
             if self._is_sent(step, values):

@@ -9,7 +9,18 @@ import typer
 from yafsdp.errors import YafsdpError
 from yafsdp.launch.process.console import escape_unprintable, hide_bars_from_logs, show_warnings
 
-COMMANDS = ("train", "plan", "inspect", "prepare", "export", "generate", "k8s", "doctor", "run")
+COMMANDS = (
+    "train",
+    "plan",
+    "inspect",
+    "prepare",
+    "export",
+    "generate",
+    "eval",
+    "k8s",
+    "doctor",
+    "run",
+)
 
 
 def _version(wanted: bool) -> None:

@@ -6,9 +6,10 @@ from typing import Annotated, Any
 import typer
 
 from yafsdp.errors import UsageError
-from yafsdp.launch.cli.arguments import OverridesArgument
+from yafsdp.launch.cli.arguments import OverridesArgument, PluginOption
 from yafsdp.launch.process.launcher import launch
 from yafsdp.launch.process.ranks import run_rank, under_launcher
+from yafsdp.plugins import load_plugins
 
 
 def command(
@@ -31,6 +32,7 @@ def command(
     nproc: Annotated[
         int | None, typer.Option(min=1, help="Ranks on this node. Default: one for each GPU.")
     ] = None,
+    plugin: PluginOption = None,
 ) -> None:
     """Check versions, GPUs, storage and bandwidth, on one node or on many."""
     from yafsdp.checkpoint.location import locate
@@ -42,6 +44,7 @@ def command(
         locate(folder)
     except UsageError as error:
         raise UsageError(f"--dir: {error}") from None
+    load_plugins(plugin)
     loaded = load_recipe(recipe, overrides or []) if recipe else None
 
     from yafsdp.launch.run import preflight

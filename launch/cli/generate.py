@@ -6,12 +6,11 @@ from typing import Annotated
 
 import typer
 
+from yafsdp.launch.cli.arguments import TrainedArgument
+
 
 def command(
-    path: Annotated[
-        str,
-        typer.Argument(help="A run or one of its checkpoints (s3:// too), an export or a hub id."),
-    ],
+    path: TrainedArgument,
     prompt: Annotated[list[str], typer.Option(help="The text to continue; may be repeated.")],
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 128,
     temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0.0,

@@ -1,12 +1,14 @@
 """`yafsdp inspect`."""
 
+import itertools
 import math
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from yafsdp.launch.cli.arguments import OverridesArgument, RecipeArgument
+from yafsdp.launch.cli.arguments import OverridesArgument, PluginOption, RecipeArgument
 from yafsdp.launch.cli.prepare import fill_cache
+from yafsdp.plugins import load_plugins
 
 if TYPE_CHECKING:
     from yafsdp.data import Corpus, Tokenizer
@@ -18,11 +20,13 @@ def command(
     examples: Annotated[
         int, typer.Option(min=0, help="How many samples of each source to print.")
     ] = 3,
+    plugin: PluginOption = None,
 ) -> None:
     """Print a recipe's data as the model will see it, and count rows, tokens and dropped rows."""
     from yafsdp.launch.recipe.loading import load_recipe
     from yafsdp.launch.run.corpora import samples_in
 
+    load_plugins(plugin)
     loaded = load_recipe(recipe, overrides or ())
     tokenizer, corpora = fill_cache(loaded)
     _print_samples(corpora[0], tokenizer, examples)
@@ -41,6 +45,8 @@ def _print_samples(corpus: "Corpus", tokenizer: "Tokenizer", count: int) -> None
     from yafsdp.data.preview import printable, runs
 
     packed, sides = corpus.layout.packed, corpus.layout.sides
+    if corpus.layout.online:
+        return _print_prompts(corpus, tokenizer, count)
     if count:
         # The brackets keep the targets visible in a log, where colours are stripped.
         legend = "Every token is a target." if packed else f"Targets look {_marked('like this')}."
@@ -61,6 +67,17 @@ def _print_samples(corpus: "Corpus", tokenizer: "Tokenizer", count: int) -> None
                     parts = runs(document, tokenizer)
                     typer.echo("".join(_marked(text) if on else text for text, on in parts))
             typer.echo()
+
+
+def _print_prompts(corpus: "Corpus", tokenizer: "Tokenizer", count: int) -> None:
+    from yafsdp.data.preview import printable
+
+    for source in range(len(corpus.sources)):
+        for prompt in corpus.prompts(itertools.islice(corpus.in_file_order(source), count)):
+            typer.secho(f"=== {prompt.place}: {len(prompt.tokens):,} tokens", bold=True)
+            typer.echo(printable(tokenizer.decode(prompt.tokens, special=True)))
+            typer.secho("--- the row that rewards get", bold=True)
+            typer.echo(printable(repr(prompt.row)) + "\n")
 
 
 def _marked(text: str) -> str:

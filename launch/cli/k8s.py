@@ -11,13 +11,15 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from yafsdp.errors import UsageError
-from yafsdp.launch.cli.arguments import OverridesArgument, RecipeArgument
+from yafsdp.launch.cli.arguments import OverridesArgument, PluginOption, RecipeArgument
 from yafsdp.launch.k8s.cluster import Cluster, Program, default_name
 from yafsdp.launch.k8s.manifest import render
 from yafsdp.launch.k8s.needs import STEPS_TO_STOP, Needs, estimate
 from yafsdp.launch.k8s.paths import path_warnings, place_on_volumes, saves_to_bucket, token_folder
+from yafsdp.launch.k8s.plugin_files import read_plugins
 from yafsdp.launch.recipe.loading import load_recipe
 from yafsdp.launch.recipe.schema import Recipe
+from yafsdp.plugins import load_plugins, loaded_files
 
 if TYPE_CHECKING:
     from yafsdp.models import ModelSpec
@@ -78,8 +80,10 @@ def command(
     out: Annotated[
         str | None, Option(help="With --run prepare: write token files to this folder of /data.")
     ] = None,
+    plugin: PluginOption = None,
 ) -> None:
     """Print the Kubernetes manifests that run a recipe."""
+    load_plugins(plugin)
     loaded = load_recipe(recipe, overrides or [])
     repository = "yafsdp-compare" if run is Program.COMPARE else "yafsdp"
     cluster = Cluster(
@@ -108,6 +112,7 @@ def command(
         preferred_topology=preferred_topology,
         required_topology=required_topology,
         out=None if out is None else token_folder(out),
+        plugins=read_plugins(loaded_files()),
     )
     _print_manifest(place_on_volumes(loaded), cluster, gpu)
 
@@ -172,6 +177,10 @@ def _check(recipe: Recipe, cluster: Cluster) -> "ModelSpec | None":
         recipe.check_ranks(cluster.nodes * cluster.ranks_per_node, heads)
     if cluster.program is Program.COMPARE and recipe.sharding.context_size > 1:
         raise UsageError("sharding.context_size: the baselines cannot split a row; set it to 1")
+    if cluster.program is Program.COMPARE and (recipe.is_online or cluster.plugins):
+        raise UsageError("--run compare: the baselines take neither grpo nor a --plugin")
+    if recipe.is_online:
+        recipe.rewards()
     if not recipe.data.path and cluster.resumes:
         raise UsageError("data.path: a value is missing; name your data, under /data")
     if cluster.out:

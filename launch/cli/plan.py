@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from yafsdp.errors import UsageError
-from yafsdp.launch.cli.arguments import OverridesArgument
+from yafsdp.launch.cli.arguments import OverridesArgument, PluginOption
+from yafsdp.plugins import load_plugins
 
 if TYPE_CHECKING:
     from yafsdp.launch.recipe.schema import Recipe
@@ -51,6 +52,7 @@ def command(
     memory_gb_s: Annotated[float | None, _hardware("Its memory bandwidth.")] = None,
     link_gb_s: Annotated[float | None, _hardware("To the node's other GPUs, one way.")] = None,
     network_gbit: Annotated[float | None, _hardware("Gbit/s out of each node.")] = None,
+    plugin: PluginOption = None,
 ) -> None:
     """Predict a recipe's memory, step time and cost, with no GPU and no data."""
     numbers = {
@@ -64,6 +66,7 @@ def command(
     for flag, number in numbers.items():
         if number is not None and not 1e-3 <= number <= 1e9:
             raise UsageError(f"{flag}: should be a number from 0.001 to 1e9, not {number:g}")
+    load_plugins(plugin)
     loaded = _recipe_or_model(recipe, overrides or [])
     if gpus:
         _check_nodes(gpus, gpus_per_node)

@@ -46,6 +46,7 @@ def figures(plan: Plan, steps: int, price: float | None) -> dict[str, Any]:
         "host_memory": plan.host_memory._asdict(),
         "node_host_bytes": plan.node_host_bytes,
         "fits": plan.fits,
+        **({"sampling": _sampling(plan)} if plan.sampling_memory else {}),
         "step_s": plan.step_s,
         "compute_s": plan.time.compute_s,
         "exposed_communication_s": plan.time.exposed_s,
@@ -60,6 +61,12 @@ def figures(plan: Plan, steps: int, price: float | None) -> dict[str, Any]:
     }
 
 
+def _sampling(plan: Plan) -> dict[str, Any]:
+    assert plan.sampling_memory
+    totals = {"peak_bytes": plan.sampling_peak_bytes, "seconds": sum(plan.sampling_time)}
+    return plan.sampling_memory._asdict() | totals
+
+
 def _palm_mfu(plan: Plan) -> float:
     """With every key counted for every query, as most published figures have it."""
     setting, peak = plan.setting, plan.machine.gpus * plan.machine.gpu.bf16_flops
@@ -69,7 +76,12 @@ def _palm_mfu(plan: Plan) -> float:
 def notes(plan: Plan) -> list[str]:
     """Where a plan is a bound or an estimate."""
     setting, found = plan.setting, []
-    if not objective_class(setting.objective).layout.packed:
+    if setting.rollout:
+        found.append(
+            "every answer counts as grpo.max_new_tokens long, its prompt as the rest of "
+            "data.seq_len, and every group as trained on; rewards count as free"
+        )
+    elif not objective_class(setting.objective).layout.packed:
         found.append(
             "every example counts as data.seq_len tokens long; shorter ones take less time"
         )
@@ -117,6 +129,17 @@ def _amount(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.2f}"
 
 
+def _sampling_rows(plan: Plan) -> list[tuple[str, str, str]]:
+    """Sampling and training take turns, so the total is the larger of the two."""
+    if (memory := plan.sampling_memory) is None:
+        return []
+    weights = f"{size(memory.weights)} of whole weights" if memory.gathered else "a gather a token"
+    return [
+        ("to train", size(sum(plan.memory)), "the sum of these"),
+        ("to sample", size(plan.sampling_peak_bytes), f"{size(memory.cache)} of cache, {weights}"),
+    ]
+
+
 def describe(plan: Plan, steps: int, price: float | None) -> str:
     setting, machine, shown = plan.setting, plan.machine, figures(plan, steps, price)
     count, micro, _ = setting.micro_batches(machine.gpus)
@@ -126,12 +149,15 @@ def describe(plan: Plan, steps: int, price: float | None) -> str:
     spare = size(abs(plan.spare_bytes))
     verdict = f"fits, with {spare} to spare" if plan.fits else f"DOES NOT FIT, by {spare}"
     memory = [(name, size(nbytes), _PARTS[name]) for name, nbytes in shown["memory"].items()]
+    memory += _sampling_rows(plan)
     memory += [("total", size(plan.peak_bytes), f"of {size(machine.gpu.memory_bytes)}: {verdict}")]
     host = [(name, size(n), _HOST_PARTS[name]) for name, n in shown["host_memory"].items() if n]
     host += [("total", size(plan.node_host_bytes), "besides the processes' own")]
+    sampling_s = sum(plan.sampling_time)
     time = [
         ("compute", _seconds(plan.time.compute_s), ""),
         ("communication", _seconds(plan.time.exposed_s), "that compute does not hide"),
+        *([("sampling", _seconds(sampling_s), "of these two")] if sampling_s else []),
         ("step", _seconds(plan.step_s), f"{plan.tokens_per_s:,.0f} tokens/s"),
         (
             "MFU",

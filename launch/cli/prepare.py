@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from yafsdp.errors import UsageError
-from yafsdp.launch.cli.arguments import OverridesArgument, RecipeArgument
+from yafsdp.launch.cli.arguments import OverridesArgument, PluginOption, RecipeArgument
+from yafsdp.plugins import load_plugins
 from yafsdp.retries import retried
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ def command(
             min=0, metavar="I", help=f"Which worker, from 0. Default: ${_INDEX_VARIABLE}."
         ),
     ] = None,
+    plugin: PluginOption = None,
 ) -> None:
     """Tokenize a recipe's data ahead of the run, into its cache or into token files."""
     # The tokenizers library reads both when it first works on a batch.
@@ -57,6 +59,7 @@ def command(
     from yafsdp.launch.recipe.loading import load_recipe
 
     worker = _worker(part, parts)
+    load_plugins(plugin)
     loaded = load_recipe(recipe, overrides or ())
     if out is not None:
         prefix = (out.with_suffix("") if out.suffix in (".bin", ".idx") else out).expanduser()

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from yafsdp.errors import EXIT_RESUME, UsageError
-from yafsdp.launch.cli.arguments import OverridesArgument, RecipeArgument
+from yafsdp.launch.cli.arguments import OverridesArgument, PluginOption, RecipeArgument
 from yafsdp.launch.process.console import outlive_output
+from yafsdp.plugins import load_plugins
 
 if TYPE_CHECKING:
     from yafsdp.launch.recipe.schema import Recipe
@@ -29,6 +30,7 @@ def command(
             min=1, metavar="STEP", help="Go back to this checkpoint, and set later ones aside."
         ),
     ] = None,
+    plugin: PluginOption = None,
 ) -> None:
     """Train a recipe, or resume it from its output_dir."""
     from yafsdp.launch.process.ranks import supervise, under_launcher
@@ -38,12 +40,15 @@ def command(
     _exit_on_signals(EXIT_RESUME)
     outlive_output()
     back = [f"checkpoint.resume_from={resume_from}"] if resume_from else []
+    load_plugins(plugin)
     loaded = load_recipe(recipe, [*(overrides or []), *back])
+
+    flags = [f"--plugin={file}" for file in plugin or []]
 
     def run(as_rank: bool) -> int:
         from yafsdp.launch.run.corpora import advising_prepare
 
-        with advising_prepare(recipe, overrides or []):
+        with advising_prepare(recipe, [*(overrides or []), *flags]):
             return _run(loaded, nproc, as_rank)
 
     if under_launcher():

@@ -64,6 +64,7 @@ class Cluster:
     preferred_topology: str | None = None
     required_topology: str | None = None
     out: str | None = None  # The folder for token files, as a pod sees it.
+    plugins: Mapping[str, str] = field(default_factory=dict)  # Each file's text, by its name.
     planned_host_bytes: int = 0  # The size of a node's host tensors, or 0 if there is no plan.
 
     def __post_init__(self) -> None:

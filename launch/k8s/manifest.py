@@ -64,7 +64,12 @@ def _config_map(recipe: Recipe, cluster: Cluster) -> Object:
             f"the recipe is over the {MAX_RECIPE_BYTES:,} bytes that fit in a ConfigMap; "
             "name data by folder or glob, not file by file"
         )
-    return _object("v1", "ConfigMap", cluster, data={"recipe.yaml": text})
+    if len(json.dumps([text, *cluster.plugins.values()])) > MAX_RECIPE_BYTES:
+        raise UsageError(
+            f"--plugin: with the recipe, the files are over the {MAX_RECIPE_BYTES:,} bytes that "
+            "fit in a ConfigMap; install the large part in the image, and import it"
+        )
+    return _object("v1", "ConfigMap", cluster, data={"recipe.yaml": text, **cluster.plugins})
 
 
 def _service(cluster: Cluster) -> Object:

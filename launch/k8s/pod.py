@@ -101,6 +101,8 @@ def _command(cluster: Cluster) -> list[str]:
         report = f"{CHECKPOINTS}/{cluster.name}.json"
         return ["python", "/opt/yafsdp/tools/compare.py", file, "--json", report]
     command = ["yafsdp", str(cluster.program), file]
+    for name in cluster.plugins:
+        command += ["--plugin", f"{RECIPE_FOLDER}/{name}"]
     if cluster.program is Program.PREPARE and (cluster.nodes > 1 or cluster.out):
         # Each pod takes its part from JOB_COMPLETION_INDEX, which the Job controller sets.
         command += ["--parts", str(cluster.nodes), "--workers", str(cluster.cpu_request)]

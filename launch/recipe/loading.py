@@ -10,7 +10,8 @@ import pydantic
 
 from yafsdp import paths
 from yafsdp.errors import UsageError
-from yafsdp.launch.recipe.schema import ALTERNATIVES, Recipe, Section, section_type
+from yafsdp.launch.recipe.schema import ALTERNATIVES, STORED, Recipe
+from yafsdp.launch.recipe.section import MAX_BATCH, Section, section_type
 from yafsdp.launch.recipe.text import RecipeText
 from yafsdp.training.credentials import without_password
 
@@ -24,9 +25,13 @@ _OTHER_TRAINERS = {
     "max_epochs": "train.epochs",
     "max_length": "data.seq_len",
     "max_steps": "train.steps",
+    "max_completion_length": "grpo.max_new_tokens",
+    "num_generations": "grpo.group_size",
+    "num_iterations": "grpo.updates",
     "num_train_epochs": "train.epochs",
     "optimizer": "optim",
     "per_device_train_batch_size": "train.micro_batch_size",
+    "reward_funcs": "grpo.rewards",
     "save_every": "checkpoint.every",
     "save_steps": "checkpoint.every",
     "save_total_limit": "checkpoint.keep",
@@ -69,6 +74,7 @@ def _explain(error: Any, text: RecipeText) -> str:
         problem = f"this is a section of keys, not {error['input']!r:.80}"
     else:
         problem = f"{error['msg'].replace('Input should', 'should')}, not {error['input']!r:.80}"
+        problem += ". For one of your own, give its file with --plugin" * (key == "objective")
     return f"{text.place(key)}: {key}: {problem}"
 
 
@@ -100,9 +106,16 @@ def recipe_of_model(key: str, model: str, overrides: Sequence[str] = ()) -> Reci
     return _checked(text, {})
 
 
+def recipe_from_text(content: str, overrides: Sequence[str]) -> Recipe:
+    """A checkpoint's recipe with `overrides`, checked as a new one is."""
+    text = RecipeText(Path("the run's recipe"), content)
+    _apply(text, overrides)
+    return _checked(text, {})
+
+
 def stored_recipe(content: str) -> Recipe:
     """The recipe that a checkpoint holds. Keys that were added since then have their defaults."""
-    return _checked(RecipeText(Path("a checkpoint's recipe"), content), {})
+    return _checked(RecipeText(Path("a checkpoint's recipe"), content), {}, STORED)
 
 
 def _apply(text: RecipeText, overrides: Sequence[str]) -> None:
@@ -122,12 +135,12 @@ def _apply(text: RecipeText, overrides: Sequence[str]) -> None:
             raise UsageError(f"{text.place(f'{name}.{last}')}: give {keys}, not both")
 
 
-def _checked(text: RecipeText, defaults: dict[str, Any]) -> Recipe:
+def _checked(text: RecipeText, defaults: dict[str, Any], context: str | None = None) -> Recipe:
     # A section whose keys are all commented out reads as null.
     sections = [key for key, field in Recipe.model_fields.items() if section_type(field.annotation)]
     values = {k: v for k, v in text.values.items() if v is not None or k not in sections}
     try:
-        recipe = Recipe.model_validate(defaults | values)
+        recipe = Recipe.model_validate(defaults | values, context=context)
     except pydantic.ValidationError as failure:
         # A misspelt key also causes "missing" errors; the misspelling is the one to show.
         first = min(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
@@ -137,4 +150,29 @@ def _checked(text: RecipeText, defaults: dict[str, Any]) -> Recipe:
             f"{text.place('checkpoint.keep_best')}: checkpoint.keep_best needs held-out data; "
             "set data.eval_path or data.eval_fraction"
         )
+    if recipe.is_online and context != STORED:
+        _check_online(recipe, text)
     return recipe
+
+
+def _check_online(recipe: Recipe, text: RecipeText) -> None:
+    new, seq_len = recipe.grpo.max_new_tokens, recipe.data.seq_len
+    faults = {
+        "grpo.max_new_tokens": (
+            new >= seq_len,
+            f"an answer of {new:,} tokens leaves no room for a prompt in data.seq_len "
+            f"({seq_len:,}); lower the one or raise the other",
+        ),
+        "train.global_batch_size": (
+            recipe.train.global_batch_size * recipe.grpo.group_size > MAX_BATCH,
+            f"with grpo.group_size, a step would have over {MAX_BATCH:,} answers",
+        ),
+        "train.precision": (
+            recipe.train.precision == "fp8",
+            "fp8 scales activations by their batch, so grpo's sampler and loss would disagree; "
+            "use bf16",
+        ),
+    }
+    for key, (found, problem) in faults.items():
+        if found:
+            raise UsageError(f"{text.place(key)}: {key}: {problem}")

@@ -4,7 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from yafsdp.launch.recipe.schema import Recipe, Section
+from yafsdp.launch.recipe.schema import Recipe
+from yafsdp.launch.recipe.section import Section
 
 
 def flat_values(recipe: Recipe) -> dict[str, Any]:
@@ -32,14 +33,18 @@ def idle_settings(recipe: Recipe) -> list[str]:
     data, optim, mode = recipe.data, recipe.optim, recipe.sharding.mode
     schedule = f"optim.schedule is {optim.schedule}"
     conditions = {
-        "dpo.beta": (recipe.objective != "dpo", f"objective is {recipe.objective}"),
+        "dpo.beta": (recipe.builtin_objective != "dpo", f"objective is {recipe.objective}"),
+        **_idle_in_grpo(recipe),
         "train.eval_every": (not recipe.evaluates, "there is no held-out data"),
         "train.recompute_mode": (not recipe.train.recompute_layers, "train.recompute_layers is 0"),
         "optim.decay_ratio": (optim.schedule != "wsd", schedule),
         "optim.min_lr_ratio": (optim.schedule == "constant", schedule),
         "optim.decay_steps": (optim.schedule == "constant" and not optim.warmup_ratio, schedule),
         "sharding.group_size": (mode not in ("hybrid", "hpz"), f"sharding.mode is {mode}"),
-        "lora.dropout": (recipe.objective_class.has_reference, "this objective has no dropout"),
+        "lora.dropout": (
+            not recipe.objective_class.allows_dropout(),
+            "this objective has no dropout",
+        ),
         "checkpoint.keep_best": (
             not (recipe.train.eval_every or recipe.checkpoint.every),
             "train.eval_every is 0, and only the last step is evaluated",
@@ -60,6 +65,19 @@ def idle_settings(recipe: Recipe) -> list[str]:
             f"the run's {recipe.train.steps:,} steps"
         )
     return lines
+
+
+def _idle_in_grpo(recipe: Recipe) -> dict[str, tuple[bool, str]]:
+    grpo = recipe.grpo
+    if not recipe.is_online:
+        reason = f"objective is {recipe.objective}"
+        return {f"grpo.{key}": (True, reason) for key in type(grpo).model_fields}
+    one_update = grpo.updates == 1, "grpo.updates is 1, and so every ratio is 1"
+    return {
+        "grpo.pattern": ("pattern" not in grpo.rewards, "grpo.rewards does not name `pattern`"),
+        "grpo.clip_low": one_update,
+        "grpo.clip_high": one_update,
+    }
 
 
 def _is_set(recipe: Recipe, key: str) -> bool:

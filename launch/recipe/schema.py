@@ -1,84 +1,53 @@
 """The recipe's keys and types. Imports no torch, so a mistake is reported at once."""
 
 import math
-import re
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
     ByteSize,
-    ConfigDict,
     Field,
-    PlainValidator,
-    TypeAdapter,
+    ValidationInfo,
+    WrapValidator,
     model_validator,
 )
 
-from yafsdp.checkpoint.location import is_url, locate
+from yafsdp import plugins
 from yafsdp.errors import UsageError
+from yafsdp.launch.recipe.grpo import Grpo
+from yafsdp.launch.recipe.section import (
+    ANY_CASE,
+    MAX_BATCH,
+    NULL_IS_EMPTY,
+    Bytes,
+    Count,
+    Folder,
+    Fraction,
+    Scale,
+    Section,
+    Size,
+    Text,
+    folder_or_bucket,
+    listed,
+    or_auto,
+)
 from yafsdp.launch.recipe.text import dump
 from yafsdp.training.credentials import without_password
-from yafsdp.training.objectives import objective_class, objective_names
+from yafsdp.training.objectives import builtin_name, objective_class, objective_names
 
 if TYPE_CHECKING:
     from yafsdp.training.objective import Objective
+    from yafsdp.training.online.rewards import Rewards
 
     ObjectiveName = str
 else:
     ObjectiveName = Literal[objective_names()]
 
 STDLIB_CORPUS = "builtin:python-stdlib"
-MAX_BATCH = 2**24
+STORED = "stored"  # The context in which a checkpoint's recipe is validated.
 # Each entry is a section and two of its keys, of which a recipe gives only one.
 ALTERNATIVES = (("train", "steps", "epochs"), ("optim", "warmup_steps", "warmup_ratio"))
-
-
-def _whole(value: Any) -> Any:
-    """Lets a count be written as 1e5."""
-    try:
-        return float(value) if isinstance(value, str) and "e" in value.lower() else value
-    except ValueError:
-        return value
-
-
-def _listed(value: Any) -> Any:
-    return [] if value is None else [value] if isinstance(value, str | dict) else value
-
-
-def _folder(text: str) -> str:
-    if re.match(r"[A-Za-z][\w+.-]*:/", text):
-        raise ValueError(
-            "should be a folder, not a URL. To keep a run in a bucket, set "
-            "checkpoint.dir=s3://bucket/prefix"
-        )
-    return text
-
-
-def _or_auto(number: Any) -> PlainValidator:
-    """Checks a value as `number` unless it is `auto`. A union would report two errors."""
-    check = TypeAdapter(number).validate_python
-    return PlainValidator(lambda value: "auto" if str(value).lower() == "auto" else check(value))
-
-
-def _folder_or_bucket(text: str) -> str:
-    return str(locate(text)) if is_url(text) else _folder(text)
-
-
-Count = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_whole)]
-Size = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_whole)]
-Bytes = Annotated[ByteSize, Field(ge=0, lt=2**63)]
-Fraction = Annotated[float, Field(ge=0, lt=1)]
-Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
-Folder = Annotated[Text, AfterValidator(_folder)]
-Scale = Annotated[float, Field(ge=0)]
-_NULL_IS_EMPTY = BeforeValidator(lambda value: {} if value is None else value)
-_ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 class Model(Section):
@@ -90,13 +59,13 @@ class Model(Section):
         description="A Hugging Face folder or hub id, with its weights and tokenizer, or the "
         "`output_dir` of an earlier run. Give it instead of `name`.",
     )
-    config: Annotated[dict[str, Any], _NULL_IS_EMPTY] = Field(
+    config: Annotated[dict[str, Any], NULL_IS_EMPTY] = Field(
         default={},
         description="Entries of a Hugging Face `config.json` that replace the model's own, such "
         "as `{num_hidden_layers: 4}`. Alone, with a `model_type`, they describe any causal "
         "language model of transformers, with fresh weights.",
     )
-    add_special_tokens: Annotated[list[Text], BeforeValidator(_listed)] = Field(
+    add_special_tokens: Annotated[list[Text], BeforeValidator(listed)] = Field(
         default=[],
         description="New special tokens for the tokenizer. The embedding grows to fit them.",
     )
@@ -131,7 +100,7 @@ class Source(Section):
         return {"path": value} if isinstance(value, str) else value
 
 
-Sources = Annotated[list[Source], BeforeValidator(_listed)]
+Sources = Annotated[list[Source], BeforeValidator(listed)]
 
 
 class Data(Section):
@@ -153,14 +122,15 @@ class Data(Section):
         description="Raise it to go on with another `path` or `seq_len`. The optimizer's state "
         "and the position in each source are kept.",
     )
-    columns: Annotated[dict[str, str], _NULL_IS_EMPTY] = Field(
+    columns: Annotated[dict[str, str], NULL_IS_EMPTY] = Field(
         default={},
         description="The files' column names where they differ from ours, such as "
         "`{prompt: question, completion: answer}`.",
     )
     seq_len: Annotated[Size, Field(ge=2)] = Field(
         default=2048,
-        description="Tokens in a pre-training sequence; the longest sft or dpo example.",
+        description="Tokens in a pre-training sequence; the longest sft or dpo example; the "
+        "longest grpo prompt with its answer.",
     )
     tokenizer: Text | None = Field(
         default=None,
@@ -186,23 +156,25 @@ class Train(Section):
     )
     global_batch_size: Annotated[Size, Field(le=MAX_BATCH)] = Field(
         default=256,
-        description="Sequences (sft, dpo: examples) per step, whatever the number of ranks.",
+        description="Sequences (sft, dpo: examples; grpo: prompts) per step, whatever the number "
+        "of ranks.",
     )
     micro_batch_size: Size = Field(
-        default=1, description="The most sequences or examples that a rank runs at once."
+        default=1,
+        description="The most sequences, examples or answers that a rank trains on at once.",
     )
-    precision: Annotated[Literal["auto", "bf16", "fp32", "fp8"], _ANY_CASE] = Field(
+    precision: Annotated[Literal["auto", "bf16", "fp32", "fp8"], ANY_CASE] = Field(
         default="auto",
         description="The compute dtype; master weights and gradient sums are always fp32. "
         "`auto` is bf16 on a GPU that has it, else fp32. `fp8` is bf16 with the blocks' matmuls "
         "in fp8.",
     )
-    recompute_layers: Annotated[int | Literal["auto"], _or_auto(Count)] = Field(
+    recompute_layers: Annotated[int | Literal["auto"], or_auto(Count)] = Field(
         default=0,
         description="The number of blocks whose activations are recomputed in backward. `auto` "
         "lets the planner choose it for the GPU that the run finds.",
     )
-    recompute_mode: Annotated[Literal["full", "selective"], _ANY_CASE] = Field(
+    recompute_mode: Annotated[Literal["full", "selective"], ANY_CASE] = Field(
         default="full",
         description="How much of a recomputed block is repeated. `selective` keeps attention's "
         "inputs and output, and never runs attention twice.",
@@ -244,7 +216,7 @@ class Train(Section):
 
 
 class Optim(Section):
-    name: Annotated[Literal["adamw", "muon"], _ANY_CASE] = Field(
+    name: Annotated[Literal["adamw", "muon"], ANY_CASE] = Field(
         default="adamw",
         description="`muon` orthogonalises the updates of the blocks' matrices, scaled so that "
         "AdamW's `lr` carries over. Embeddings, the head and vectors keep AdamW.",
@@ -257,7 +229,7 @@ class Optim(Section):
         default=None,
         description="The warm-up as a share of `decay_steps`. Give it instead of `warmup_steps`.",
     )
-    schedule: Annotated[Literal["cosine", "linear", "constant", "wsd"], _ANY_CASE] = Field(
+    schedule: Annotated[Literal["cosine", "linear", "constant", "wsd"], ANY_CASE] = Field(
         default="cosine",
         description="How the rate decays after the warm-up. `wsd` holds it, and lowers it "
         "linearly at the end.",
@@ -283,7 +255,7 @@ class Optim(Section):
 
 
 class Sharding(Section):
-    mode: Annotated[Literal["full", "zero2", "hybrid", "hpz"], _ANY_CASE] = Field(
+    mode: Annotated[Literal["full", "zero2", "hybrid", "hpz"], ANY_CASE] = Field(
         default="full",
         description="`full` shards over all ranks. `zero2` keeps weights gathered from forward "
         "to backward. `hybrid` shards within each group and replicates across groups. `hpz` "
@@ -301,18 +273,16 @@ class Sharding(Section):
     offload: bool = Field(
         default=False, description="Keep shards and optimizer state in host memory."
     )
-    memory_budget: Annotated[ByteSize | Literal["auto"], _or_auto(Bytes)] = Field(
+    memory_budget: Annotated[ByteSize | Literal["auto"], or_auto(Bytes)] = Field(
         default=ByteSize(0),
         description="Extra memory per rank, such as `8GiB`, for prefetching deeper and keeping "
         "blocks gathered. `auto` lets the planner spend what is spare, where that saves time.",
     )
-    reduce: Annotated[Literal["auto", "all_to_all", "reduce_scatter", "two_hop"], _ANY_CASE] = (
-        Field(
-            default="auto",
-            description="How gradients are summed. In bf16, `auto` is `all_to_all` on one node and "
-            "`two_hop` across nodes, which rounds each node's sum to bf16 once. `reduce_scatter` "
-            "keeps fp32 on the wire.",
-        )
+    reduce: Annotated[Literal["auto", "all_to_all", "reduce_scatter", "two_hop"], ANY_CASE] = Field(
+        default="auto",
+        description="How gradients are summed. In bf16, `auto` is `all_to_all` on one node and "
+        "`two_hop` across nodes, which rounds each node's sum to bf16 once. `reduce_scatter` "
+        "keeps fp32 on the wire.",
     )
     quantize_gathers: bool = Field(
         default=False,
@@ -328,7 +298,7 @@ class Lora(Section):
         default=32, description="An adapter's output is scaled by `alpha / rank`."
     )
     dropout: Fraction = Field(default=0, description="Dropout on an adapter's input.")
-    targets: Annotated[list[Text], BeforeValidator(_listed)] = Field(
+    targets: Annotated[list[Text], BeforeValidator(listed)] = Field(
         default=[],
         description="The layers that get adapters, such as `[q_proj, v_proj]`. The default is all "
         "linear layers in the blocks; `[all-linear, experts]` adds a mixture's experts.",
@@ -338,7 +308,7 @@ class Lora(Section):
         description="Also train the embedding and the output head in full, so that the model can "
         "learn tokens that its base never saw.",
     )
-    base_precision: Annotated[Literal["auto", "nf4"], _ANY_CASE] = Field(
+    base_precision: Annotated[Literal["auto", "nf4"], ANY_CASE] = Field(
         default="auto",
         description="How the frozen weights are held. `auto` is the compute dtype. `nf4` is QLoRA: "
         "the blocks' linear layers are stored and gathered in 4 bits. It needs `yafsdp[qlora]`.",
@@ -371,7 +341,7 @@ class Checkpoint(Section):
         description="Seconds that training waits for storage that fails, at the second failed save "
         "in a row, at the last step and at a stop. Then the job exits 1.",
     )
-    dir: Annotated[Text, AfterValidator(_folder_or_bucket)] | None = Field(
+    dir: Annotated[Text, AfterValidator(folder_or_bucket)] | None = Field(
         default=None,
         description="The folder for checkpoints, or `s3://bucket/prefix`, which also gets all else "
         "that a resume needs. The default is `<output_dir>/checkpoints`.",
@@ -399,10 +369,18 @@ class Tracking(Section):
     )
 
 
+def _or_plugin(value: Any, check: Any, info: ValidationInfo) -> Any:
+    """A stored recipe stays readable without the plugin that its run had."""
+    if isinstance(value, str) and (value in plugins.OBJECTIVES or info.context == STORED):
+        return value
+    return check(value)
+
+
 class Recipe(Section):
-    objective: Annotated[ObjectiveName, _ANY_CASE] = Field(
+    objective: Annotated[ObjectiveName, WrapValidator(_or_plugin), ANY_CASE] = Field(
         default="pretrain",
-        description="Pre-training, supervised fine-tuning or preference alignment.",
+        description="Pre-training, supervised fine-tuning, preference alignment, online "
+        "reinforcement learning, or an objective from a `--plugin` file.",
     )
     output_dir: Folder = Field(
         default="runs/default",
@@ -419,12 +397,37 @@ class Recipe(Section):
         description="Any key here, or `lora: {}`, freezes the model and trains adapters.",
     )
     dpo: Dpo = Field(default=Dpo(), description="Read by `objective: dpo`.")
+    grpo: Grpo = Field(default=Grpo(), description="Read by `objective: grpo`.")
     checkpoint: Checkpoint = Field(default=Checkpoint(), description="Saving.")
     tracking: Tracking = Field(default=Tracking(), description="MLflow.")
 
     @property
     def objective_class(self) -> "type[Objective]":
         return objective_class(self.objective)
+
+    @property
+    def builtin_objective(self) -> str:
+        """`objective`, or the one that a plugin's objective is like."""
+        return builtin_name(self.objective)
+
+    @property
+    def is_online(self) -> bool:
+        """Whether the model trains on its own answers."""
+        return self.builtin_objective == "grpo"
+
+    @property
+    def has_reference(self) -> bool:
+        return self.objective_class.has_reference or (self.is_online and self.grpo.beta > 0)
+
+    @property
+    def answers_per_prompt(self) -> int:
+        return self.grpo.group_size if self.is_online else 1
+
+    def rewards(self) -> "Rewards":
+        """Raises UsageError for a name that is neither built in nor in a loaded plugin."""
+        from yafsdp.training.online.rewards import Rewards
+
+        return Rewards(self.grpo.rewards, self.grpo.reward_weights, self.grpo.pattern)
 
     @property
     def evaluates(self) -> bool:
@@ -450,11 +453,13 @@ class Recipe(Section):
         batch, group = self.train.global_batch_size, self.sharding.group_size
         context = self.sharding.context_size
         check_context_size(context, world_size, heads)
-        if batch % (rows := world_size // context):
+        rows, answers = world_size // context, self.answers_per_prompt
+        if batch % (unit := rows // math.gcd(rows, answers)):
             over = f"{rows} groups of {context}" if context > 1 else rows
+            each = f", with {answers} answers each," * self.is_online
             raise UsageError(
-                f"train.global_batch_size: {batch} does not split over {over} ranks; "
-                f"use a multiple of {rows}, such as {-(-batch // rows) * rows}"
+                f"train.global_batch_size: {batch}{each} does not split over {over} ranks; "
+                f"use a multiple of {unit}, such as {-(-batch // unit) * unit}"
             )
         if self.sharding.mode in ("hybrid", "hpz") and group and world_size % group:
             raise UsageError(f"sharding.group_size: {group} does not divide {world_size} ranks")
@@ -474,10 +479,3 @@ def check_context_size(size: int, ranks: int, heads: int) -> None:
             f"sharding.context_size: {size} does not divide {' or '.join(faults)}; "
             f"use {', '.join(others)}{' or ' * bool(others)}{last}{more}"
         )
-
-
-def section_type(annotation: Any) -> type[Section] | None:
-    """The section that a field holds, alone, optionally or in a list."""
-    if isinstance(annotation, type) and issubclass(annotation, Section):
-        return annotation
-    return next(filter(None, map(section_type, get_args(annotation))), None)

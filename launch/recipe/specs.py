@@ -155,7 +155,7 @@ def check_model(recipe: Recipe, spec: models.ModelSpec) -> None:
             f"model.attention: should be one of {', '.join(models.ATTENTION_BACKENDS)}, "
             f"not {recipe.model.attention!r}"
         )
-    if lora and lora.train_embeddings and recipe.objective_class.has_reference:
+    if lora and lora.train_embeddings and recipe.has_reference:
         raise UsageError(
             f"lora.train_embeddings: under LoRA the reference of {recipe.objective} is the frozen "
             "base, which this would change. Teach new tokens in an sft run, and give that run as "

@@ -54,7 +54,8 @@ def parallel_config(recipe: Recipe, dtype: torch.dtype, reference: bool = False)
 
 
 def needs_reference(recipe: Recipe) -> bool:
-    return recipe.objective_class.needs_second_model(recipe.lora is not None)
+    """Whether it is a second model. Under LoRA the frozen base serves instead."""
+    return recipe.has_reference and recipe.lora is None
 
 
 def meta_model(
@@ -68,7 +69,7 @@ def meta_model(
         lora=None if reference else lora_config(recipe),
         frozen=reference,
         frozen_dtype=dtype,
-        dropout=not recipe.objective_class.has_reference,
+        dropout=recipe.objective_class.allows_dropout(),
     )
     return model.train(not reference)
 
@@ -116,4 +117,4 @@ def lr_schedule(recipe: Recipe) -> LRSchedule:
 
 
 def objective(recipe: Recipe, reference: LanguageModel | None) -> Objective:
-    return recipe.objective_class(reference, **dict(getattr(recipe, recipe.objective, {})))
+    return recipe.objective_class(reference, **dict(getattr(recipe, recipe.builtin_objective, {})))

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from yafsdp.data import Corpus, DataSpec, Tokenizer, parse_sources
+from yafsdp.data import Corpus, DataError, DataSpec, Tokenizer, parse_sources
 from yafsdp.data.cache import prepare_within
 from yafsdp.data.errors import Unprepared
 from yafsdp.data.sources import overlap_warnings
@@ -44,6 +44,7 @@ def data_spec(recipe: Recipe, held_out: bool = False) -> DataSpec:
         held_out=held_out,
         separate=held_out,
         run_dir=run_dir(recipe),
+        system_prompt=recipe.grpo.system_prompt,
     )
 
 
@@ -73,6 +74,8 @@ def prepare_corpora(
     spec, data = data_spec(recipe), recipe.data
     if data.eval_path and data.eval_fraction:
         raise UsageError("give data.eval_path or data.eval_fraction, not both")
+    if recipe.is_online:
+        recipe.rewards()  # A wrong name should not wait for the tokenizing.
     tokenizer = spec.load_tokenizer()
     limit = MAX_RAW_BYTES if nodes > 1 else math.inf
     training, held_out = prepare_within(limit, spec, vocab_size, progress, tokenizer, resumes), None
@@ -84,7 +87,29 @@ def prepare_corpora(
         held_out = Corpus({**manifest, "notes": notes})
     elif data.eval_fraction:
         training, held_out = training.hold_out(data.eval_fraction, recipe.train.seed)
+    if recipe.is_online:
+        for corpus in (training, *([held_out] if held_out else [])):
+            check_prompts(recipe, corpus)
     return Corpora(tokenizer, training, held_out)
+
+
+def check_prompts(recipe: Recipe, corpus: Corpus) -> None:
+    """Refuses a prompt with no room for its answer, or without what a built-in reward needs."""
+    rewards, seq_len, new = recipe.rewards(), recipe.data.seq_len, recipe.grpo.max_new_tokens
+    too_long, first, longest = 0, "", 0
+    for prompt in corpus.prompts():
+        rewards.check(prompt)
+        if (length := len(prompt.tokens)) + new > seq_len:
+            first = first or f"{prompt.place}: a prompt of {length:,} tokens"
+            too_long, longest = too_long + 1, max(longest, length)
+    if too_long:
+        others = f" {too_long - 1:,} more rows have none either." if too_long > 1 else ""
+        lower = f", lower grpo.max_new_tokens to {seq_len - longest:,}" * (longest < seq_len)
+        raise DataError(
+            f"{first} leaves no room for an answer of grpo.max_new_tokens ({new:,}) in "
+            f"data.seq_len ({seq_len:,}).{others} Raise data.seq_len to {longest + new:,}{lower}, "
+            "or remove such rows"
+        )
 
 
 @contextmanager

@@ -5,14 +5,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from yafsdp import data, models
+from yafsdp import data, models, plugins
 from yafsdp.checkpoint.location import is_url
+from yafsdp.generation.vocabulary import Vocabulary
 from yafsdp.launch.recipe import specs
 from yafsdp.launch.recipe.schema import Recipe
 from yafsdp.launch.run import bucket_copy, resume
 from yafsdp.launch.run.corpora import prepare_corpora, samples_in
 from yafsdp.launch.run.identity import Identity, weights_identity
 from yafsdp.launch.run.nf4_base import fetch_originals
+from yafsdp.launch.run.online import stop_ids_in
+from yafsdp.launch.run.start import source_files
 from yafsdp.training.stopping import grace_period_s
 
 
@@ -23,6 +26,7 @@ class Job:
     corpus: data.Corpus
     held_out: data.Corpus | None
     start_weights: Identity | None = None  # It identifies the weights in `model.path`.
+    vocabulary: Vocabulary | None = None  # An online objective has one.
 
     @property
     def run_dir(self) -> Path:
@@ -36,15 +40,20 @@ class Job:
                 "spec": [self.spec.hf_config, self.spec.source],
                 "corpora": [corpus.manifest for corpus in corpora],
                 "start_weights": self.start_weights,
+                "vocabulary": self.vocabulary and self.vocabulary.to_json(),
+                "plugins": plugins.loaded_files(),
             }
         )
 
     @classmethod
     def from_json(cls, text: str) -> "Job":
         job = json.loads(text)
+        plugins.load_plugins(job["plugins"])
         corpus, *held_out = map(data.Corpus, job["corpora"])
         recipe, spec = Recipe.model_validate(job["recipe"]), models.from_hf_config(*job["spec"])
-        return cls(recipe, spec, corpus, held_out[0] if held_out else None, job["start_weights"])
+        vocabulary = job["vocabulary"] and Vocabulary.from_json(job["vocabulary"])
+        corpora = corpus, held_out[0] if held_out else None
+        return cls(recipe, spec, *corpora, job["start_weights"], vocabulary)
 
 
 def _with_steps(recipe: Recipe, corpus: data.Corpus, meta: dict[str, Any] | None) -> Recipe:
@@ -71,12 +80,22 @@ def prepare_job(recipe: Recipe, world_size: int, *, progress: bool = True, nodes
         resume.check_model(meta, recipe, spec)
         resume.check_weights(meta, recipe, spec)
     resumes = meta["data"] | {"consumed": meta.get("consumed", {})} if meta else None
-    _, corpus, held_out = prepare_corpora(recipe, spec.vocab_size, progress, resumes, nodes=nodes)
+    tokenizer, corpus, held_out = prepare_corpora(recipe, spec.vocab_size, progress, resumes, nodes)
     recipe = _with_steps(recipe, corpus, meta)
     if meta:
-        return Job(recipe, spec, corpus, held_out, meta.get("start_weights"))
+        # A resume reads nothing more from `model.path`, so the checkpoint has the stop tokens.
+        stops = frozenset(meta.get("stop_ids", ()))
+        vocabulary = Vocabulary(tokenizer.backend, stops) if recipe.is_online else None
+        return Job(recipe, spec, corpus, held_out, meta.get("start_weights"), vocabulary)
     if spec.source and not is_url(spec.source):  # Download now, so that no rank waits for the hub.
         spec = models.from_hf_config(spec.hf_config, str(spec.weights_folder()))
     if specs.is_qlora(recipe):
         fetch_originals(spec)
-    return Job(recipe, spec, corpus, held_out, weights_identity(recipe, spec))
+    vocabulary = _vocabulary(tokenizer, spec) if recipe.is_online else None
+    return Job(recipe, spec, corpus, held_out, weights_identity(recipe, spec), vocabulary)
+
+
+def _vocabulary(tokenizer: data.Tokenizer, spec: models.ModelSpec) -> Vocabulary:
+    """It stops where the run's export will."""
+    of_model = stop_ids_in(source_files(spec)) if spec.source else ()
+    return Vocabulary(tokenizer.backend, frozenset({*tokenizer.stop_ids, *of_model}))

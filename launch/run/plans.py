@@ -13,6 +13,7 @@ from yafsdp.launch.recipe import specs
 from yafsdp.launch.recipe.schema import Recipe, Sharding
 from yafsdp.planning.advice import MOST_GPUS, choose
 from yafsdp.planning.machine import GIB
+from yafsdp.planning.setting import Rollout
 from yafsdp.planning.sharding import route_of
 
 _GPU_ALIASES = {
@@ -97,7 +98,14 @@ def setting_of(recipe: Recipe, spec: models.ModelSpec, cuda: bool = True) -> pla
         optimizer=recipe.optim.name,
         auto=tuple(name for name, value in choices.items() if value == "auto"),
         context_size=sharding.context_size,
+        rollout=_rollout_of(recipe) if recipe.is_online else None,
     )
+
+
+def _rollout_of(recipe: Recipe) -> Rollout:
+    keys = recipe.grpo
+    sampling = keys.group_size, keys.max_new_tokens, keys.sampling_batch_size, keys.keep_gathered
+    return Rollout(*sampling, keys.updates, recipe.has_reference)
 
 
 def make_plan(recipe: Recipe, spec: models.ModelSpec, machine: planning.Machine) -> planning.Plan:
@@ -145,6 +153,9 @@ def _auto_values(setting: planning.Setting) -> dict[str, Any]:
 def _words(fields: dict[str, Any]) -> list[str]:
     words = []
     for name, value in fields.items():
+        if name == "rollout":  # Advice changes nothing else of it.
+            words.append(f"grpo.sampling_batch_size={value.batch_size}")
+            continue
         if name == "memory_budget" and value and value % GIB == 0:
             value = f"{value // GIB}GiB"
         text = str(value).lower() if isinstance(value, bool) else "null" if value is None else value

@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-from yafsdp import models
+from yafsdp import models, plugins
 from yafsdp.launch.doctor.checks import Needs, check_job
 from yafsdp.launch.doctor.saves import Saves
 from yafsdp.launch.process.ranks import run_rank
@@ -51,13 +51,15 @@ def describe_task(folder: str, recipe: Recipe | None) -> str:
     spec = plans.known_shape(recipe) or specs.model_spec(recipe)
     specs.check_torchao(recipe)
     specs.check_model(recipe, spec)
-    return json.dumps({"recipe": recipe.model_dump(mode="json"), "config": spec.hf_config})
+    task = {"recipe": recipe.model_dump(mode="json"), "config": spec.hf_config}
+    return json.dumps(task | {"plugins": plugins.loaded_files()})
 
 
 def doctor(task: str, device: torch.device) -> None:
     asked, dims = json.loads(task), ParallelDims.current(device)
     if "folder" in asked:
         return check_job(dims, asked["folder"], brief=False)
+    plugins.load_plugins(asked["plugins"])
     recipe = Recipe.model_validate(asked["recipe"])
     recipe.check_ranks(dims.world_size)
     if recipe.train.precision == "fp8":

@@ -19,6 +19,7 @@ from yafsdp.launch.run.resume import checkpoint_dir
 from yafsdp.launch.run.start import write_model_files
 from yafsdp.run_files import RECIPE_FILE, writing
 from yafsdp.training.metrics import METRICS_FILE, MetricsFile
+from yafsdp.training.samples_file import SAMPLES_FILE
 from yafsdp.training.tracking import TRACKING_FILE
 
 
@@ -27,7 +28,7 @@ def update_records(job: Job, last: Manifest | None, finished: bool) -> None:
     recipe, folder, fresh = job.recipe, job.run_dir, last is None
     in_bucket = bucket_copy.holds_run(recipe)
     if (fresh or in_bucket) and not paths.exists(folder / RECIPE_FILE):
-        _refuse_foreign_files(folder)
+        _refuse_foreign_files(folder, recipe.is_online)
     bucket_copy.refuse_foreign_files(recipe, fresh)
     bucket_copy.restore(recipe)
     writing(folder / CHECKPOINTS, lambda: _link_checkpoints(recipe))
@@ -47,8 +48,8 @@ def update_records(job: Job, last: Manifest | None, finished: bool) -> None:
     bucket_copy.upload(recipe, fresh)
 
 
-def _refuse_foreign_files(folder: Path) -> None:
-    for name in ("model", METRICS_FILE):
+def _refuse_foreign_files(folder: Path, writes_samples: bool) -> None:
+    for name in ("model", METRICS_FILE, *[SAMPLES_FILE] * writes_samples):
         if paths.exists(folder / name):
             raise UsageError(
                 f"output_dir: {folder / name} is not from a run, and a run would replace it; "
@@ -61,7 +62,8 @@ def _write_recipe(recipe: Recipe, fresh: bool) -> None:
     record = folder / RECIPE_FILE
     before = storage.read_bytes(record) if paths.exists(record) else None
     if fresh:
-        (folder / METRICS_FILE).unlink(missing_ok=True)
+        for name in (METRICS_FILE, *[SAMPLES_FILE] * recipe.is_online):
+            (folder / name).unlink(missing_ok=True)
         if before not in (None, text):
             (folder / TRACKING_FILE).unlink(missing_ok=True)  # A new recipe is a new run.
     if before != text:  # A restart writes nothing, and so gets by on a full disk.

@@ -145,6 +145,8 @@ def fixed_settings(recipe: Recipe, spec: models.ModelSpec) -> dict[str, Any]:
         "objective": recipe.objective,
         "train.seed": recipe.train.seed,
         "optim.name": recipe.optim.name,
+        # Only then do the checkpoints hold a reference.
+        **({"grpo.beta > 0": recipe.has_reference} if recipe.is_online and not lora else {}),
         **(lora or {}),
         **{f"model.config.{key}": value for key, value in config.items()},
     }

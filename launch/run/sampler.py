@@ -1,22 +1,23 @@
 """The work of `yafsdp generate`, in one process or, as the launcher's module, in each rank."""
 
 import dataclasses
+import functools
 import json
 import sys
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Collection, Sequence
 
 import torch
 import torch.distributed as dist
 
-from yafsdp import models
+from yafsdp.data import Tokenizer
 from yafsdp.errors import UsageError
-from yafsdp.generation.sampling import Sampling, generate
+from yafsdp.generation.decoding import Answer, Query, Sampling
+from yafsdp.generation.sampling import Sampler
+from yafsdp.generation.vocabulary import Vocabulary
+from yafsdp.launch.process.hardware import free_bytes
 from yafsdp.launch.process.ranks import run_rank
 from yafsdp.launch.run import build
 from yafsdp.launch.run.trained import Trained
-from yafsdp.parallel.dims import ParallelDims
-from yafsdp.parallel.parallelize import ParallelConfig, parallelize
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,49 +43,42 @@ def _encode(request: Request, trained: Trained) -> list[list[int]]:
     return prompts
 
 
-def _load(trained: Trained, device: torch.device) -> models.CausalLM:
-    dtype = build.native_dtype(device)
-    model = models.build(trained.spec, lora=trained.lora, frozen=True, frozen_dtype=dtype)
-    if dist.is_initialized():
-        parallelize(model, ParallelDims.current(device), ParallelConfig())
-    else:
-        model.to_empty(device=device).init_buffers()
-    trained.fill(model)
-    return model.eval()
+class _Printer:
+    """Prints the answers in their order, each as it grows, with a blank line between them."""
 
+    def __init__(self, tokenizer: Tokenizer, stop_ids: Collection[int]) -> None:
+        self._tokenizer, self._stop_ids = tokenizer, stop_ids
+        self._current = self._shown = 0
 
-def _pieces(tokenizer: Any, tokens: Iterable[int]) -> Iterator[str]:
-    """The text as it grows. A character of several tokens waits for its last one."""
-    ids, shown = [], 0
-    for token in tokens:
-        ids.append(token)
-        text = tokenizer.decode(ids).rstrip("\N{REPLACEMENT CHARACTER}")
-        yield text[shown:]
-        shown = max(shown, len(text))
-    yield tokenizer.decode(ids)[shown:]
+    def __call__(self, answers: Sequence[Answer]) -> None:
+        for answer in answers[self._current :]:
+            text = self._tokenizer.decode(t for t in answer.tokens if t not in self._stop_ids)
+            if not answer.done:  # A character of several tokens waits for its last one.
+                text = text.rstrip("\N{REPLACEMENT CHARACTER}")
+            print(text[self._shown :], end="", flush=True)
+            self._shown = max(self._shown, len(text))
+            if not answer.done:
+                return
+            self._current, self._shown = self._current + 1, 0
+            print("\n" * (self._current < len(answers)), flush=True)
 
 
 def sample(request: Request, device: torch.device) -> None:
     """Prints each prompt's continuation. Every rank of a process group calls it."""
     trained = Trained.open(request.path)
     prompts, tokenizer = _encode(request, trained), trained.tokenizer
-    sampling = Sampling(
-        request.max_new_tokens,
-        trained.stop_ids,
-        request.temperature,
-        request.top_p,
-        request.seed,
-        tokenizer.vocab_size,
+    sampler = Sampler(
+        trained.load(device),
+        Vocabulary(tokenizer.backend, trained.stop_ids),
+        trained.spec.vocab_size,
+        device,
+        build.native_dtype(device),
+        functools.partial(free_bytes, device),
     )
-    model, leads = _load(trained, device), not dist.is_initialized() or dist.get_rank() == 0
-    for index, prompt in enumerate(prompts):
-        tokens = (token for _, token in generate(model, [prompt] * leads, sampling, device))
-        if leads and index:
-            print()
-        for piece in _pieces(tokenizer, tokens):
-            print(piece, end="", flush=True)
-        if leads:
-            print(flush=True)
+    leads = not dist.is_initialized() or dist.get_rank() == 0
+    queries = [Query(prompt, position) for position, prompt in enumerate(prompts) if leads]
+    sampling = Sampling(request.max_new_tokens, request.temperature, request.top_p, request.seed)
+    sampler.sample(queries, sampling, _Printer(tokenizer, trained.stop_ids))
 
 
 if __name__ == "__main__":

@@ -176,6 +176,7 @@ class RunSaver:
         # A run from the first release has a source, and does not know its identity.
         known = job.start_weights or not job.spec.source
         return ({"start_weights": job.start_weights} if known else {}) | {
+            **({"stop_ids": sorted(job.vocabulary.stop_ids)} if job.vocabulary else {}),
             "position": dataclasses.asdict(self.position),
             "fixed": fixed_settings(recipe, self.job.spec),
             "data": self.job.corpus.fingerprint,

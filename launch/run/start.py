@@ -32,7 +32,7 @@ def fill_fresh(recipe: Recipe, spec: models.ModelSpec, model: models.CausalLM) -
         model.init_weights(seed)
 
 
-def _source_files(spec: models.ModelSpec) -> Path:
+def source_files(spec: models.ModelSpec) -> Path:
     """The folder with the config, tokenizer and companion files of the starting weights."""
     earlier = EarlierRun.at(spec.source)
     return earlier.files if earlier else spec.weights_folder()
@@ -42,7 +42,7 @@ def new_token_ids(recipe: Recipe, spec: models.ModelSpec) -> list[int]:
     """The ids of those of `model.add_special_tokens` that the starting weights have never had."""
     if not (tokens := recipe.model.add_special_tokens):
         return []
-    files = _source_files(spec)
+    files = source_files(spec)
     name = recipe.data.tokenizer or files
     old, grown = data.load_tokenizer(name), data.load_tokenizer(name, None, tokens)
     new = {(grown.backend.token_to_id(t), t) for t in tokens if old.backend.token_to_id(t) is None}
@@ -78,7 +78,7 @@ def start_warnings(recipe: Recipe, spec: models.ModelSpec, corpus: data.Corpus) 
         if ids := untrained_tokens(spec, corpus, tokenizer, new_token_ids(recipe, spec)):
             shown = ", ".join(map(tokenizer.backend.id_to_token, ids[:_TOKENS_SHOWN]))
             more = f" and {len(ids) - _TOKENS_SHOWN} more" if len(ids) > _TOKENS_SHOWN else ""
-            where = " in an sft run before this one" * recipe.objective_class.has_reference
+            where = " in an sft run before this one" * recipe.has_reference
             warnings.append(
                 f"the base model's rows for {shown}{more} look untrained, and LoRA leaves the "
                 "embedding and the head frozen, so the model may never learn to use them, or to "
@@ -108,7 +108,7 @@ def write_model_files(recipe: Recipe, spec: models.ModelSpec, corpus: data.Corpu
         config=spec.hf_config,
         save_tokenizer=lambda folder: tokenizer.save(folder, chat=chat),
         eos_ids=tokenizer.stop_ids if chat else [tokenizer.eos_id],
-        source=_source_files(spec) if spec.source else None,
+        source=source_files(spec) if spec.source else None,
         adapter_config=adapter_config,
     )
 

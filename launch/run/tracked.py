@@ -66,4 +66,4 @@ def tracker_for(job: Job, world_size: int) -> Tracker:
         "the data's identity": functools.partial(_log_data, job),
         "system metrics": _log_system_metrics,
     }
-    return Tracker(job.run_dir, uri, experiment, params, extras)
+    return Tracker(job.run_dir, uri, experiment, params, extras, samples=job.recipe.is_online)

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -16,9 +16,10 @@ from yafsdp.data.corpus import numbered
 from yafsdp.errors import EXIT_RESUME, JobError
 from yafsdp.launch.process.hardware import machine_name
 from yafsdp.launch.process.watchdog import HangTimeout
-from yafsdp.launch.recipe.schema import MAX_BATCH
+from yafsdp.launch.recipe.schema import Recipe
+from yafsdp.launch.recipe.section import MAX_BATCH
 from yafsdp.launch.recipe.specs import is_qlora
-from yafsdp.launch.run import auto, build, plans, resume
+from yafsdp.launch.run import auto, build, online, plans, resume
 from yafsdp.launch.run.job import Job
 from yafsdp.launch.run.preflight import check_recipe
 from yafsdp.launch.run.same_job import check_same_job
@@ -29,6 +30,7 @@ from yafsdp.training import divergence
 from yafsdp.training.errors import DivergenceError, TrainingError
 from yafsdp.training.loop import Cadence, Trainer
 from yafsdp.training.meters import Position
+from yafsdp.training.online.rollouts import Rollouts
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -59,7 +61,7 @@ def _planned(question: Callable[[], T]) -> T | None:
 
 def peak_tokens_per_s(job: Job, dims: ParallelDims) -> float | None:
     """The speed at 100% MFU, on a GPU whose peak is known."""
-    if dims.device.type != "cuda":
+    if dims.device.type != "cuda" or job.recipe.is_online:  # Sampling has no count of FLOPs.
         return None
     peak = _planned(lambda: plans.peak_flops(torch.cuda.get_device_name(dims.device)))
     return peak and _planned(lambda: dims.world_size * peak / flops_per_token(job))
@@ -92,7 +94,10 @@ class Run:
         # A new phase has a loss of its own, but must not make ruined weights count as good.
         carries_on = newest and (same_data or newest.meta.get("diverged"))
         lowest = newest.meta.get("lowest_loss") if newest and carries_on else None
-        self.objective = build.objective(recipe, self.reference)
+        self.rollouts = self._rollouts(recipe)
+        self.objective = (
+            self.rollouts.objective if self.rollouts else build.objective(recipe, self.reference)
+        )
         self.saver = RunSaver(
             job=job,
             dims=dims,
@@ -114,6 +119,14 @@ class Run:
         torch.manual_seed(hash((recipe.train.seed, dims.rank, self.position.step)))
         if newest:
             newest.restore_random_state()
+
+    def _rollouts(self, recipe: Recipe) -> Rollouts | None:
+        job, device = self.job, self.dims.device
+        if job.vocabulary is None:
+            return None
+        dtype = build.compute_dtype(recipe, device)
+        judge = online.judge_for(recipe, self.model, job.spec, job.vocabulary, device, dtype)
+        return online.rollouts_for(recipe, judge, self.reference, self.dims)
 
     def trainer(self, loader: data.Loader) -> Trainer:
         recipe = self.job.recipe
@@ -142,9 +155,10 @@ class Run:
             stop=self.saver.stop,
             machine=machine_name(),
             flops_per_token=self.job.spec.flops_per_token,
+            rollouts=self.rollouts,
         )
 
-    def _held_out(self) -> dict[str, Iterable[data.Batch]]:
+    def _held_out(self) -> dict[str, Iterable[Any]]:
         corpus = self.job.held_out
         assert corpus
         # MLflow allows only some characters in a metric's name.
@@ -152,11 +166,15 @@ class Run:
             re.sub(r"[^\w-]+", "_", Path(name).name or name)[:200] for name, _ in corpus.sources
         ]
         return {
-            name.replace(" #", "."): data.eval_batches(corpus, source=index, **self._data_split())
+            name.replace(" #", "."): corpus.prompts(corpus.in_file_order(index))
+            if self.rollouts
+            else data.eval_batches(corpus, source=index, **self._data_split())
             for index, name in enumerate(numbered(names))
         }
 
     def _probe_loss(self) -> float:
+        if self.rollouts:  # Prompts alone have no loss, and a rollout would hold up each save.
+            return 0.0
         with contextlib.closing(self._loader(divergence.PROBE_SAMPLES, 0)) as loader:
             batches = next(loader).batches
         return divergence.probe_loss(self.model, self.objective, batches, self.dims.device)

@@ -5,18 +5,25 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+import torch
+import torch.distributed as dist
+
 from yafsdp import checkpoint, data, models, paths
 from yafsdp.checkpoint.errors import format_list
 from yafsdp.checkpoint.hf.exporter import ADAPTER_WEIGHTS
-from yafsdp.checkpoint.hf.model_files import ADAPTER_CONFIG, GENERATION_CONFIG
+from yafsdp.checkpoint.hf.model_files import ADAPTER_CONFIG
 from yafsdp.checkpoint.hf.safetensors_files import read_header
 from yafsdp.checkpoint.reader import list_mismatches, load_tensors
 from yafsdp.errors import UsageError
 from yafsdp.json_files import read_json_object
 from yafsdp.launch.recipe.earlier_run import EarlierRun
+from yafsdp.launch.run import build
 from yafsdp.launch.run.base_weights import load_base
+from yafsdp.launch.run.online import stop_ids_in
 from yafsdp.models.configure import with_vocabulary
 from yafsdp.models.lora import PEFT_PREFIX
+from yafsdp.parallel.dims import ParallelDims
+from yafsdp.parallel.parallelize import ParallelConfig, parallelize
 
 # PEFT's variants of LoRA that would load without complaint and compute something else.
 _OTHER_LORAS = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern")
@@ -89,12 +96,19 @@ class Trained:
         else:
             name, new_ids = str(files) if paths.exists(files) else path, range(0)
             spec, tokenizer = models.from_pretrained(name), data.load_tokenizer(name)
-        stop_ids = set(tokenizer.stop_ids)
-        if paths.exists(files / GENERATION_CONFIG):
-            ends = read_json_object(files / GENERATION_CONFIG, UsageError).get("eos_token_id")
-            listed = ends if isinstance(ends, list) else [ends]
-            stop_ids.update(end for end in listed if isinstance(end, int))
+        stop_ids = {*tokenizer.stop_ids, *stop_ids_in(files)}
         return cls(files, spec, lora, tokenizer, stop_ids, run, new_ids)
+
+    def load(self, device: torch.device) -> models.CausalLM:
+        """The frozen model, sharded if there is a process group."""
+        dtype = build.native_dtype(device)
+        model = models.build(self.spec, lora=self.lora, frozen=True, frozen_dtype=dtype)
+        if dist.is_initialized():
+            parallelize(model, ParallelDims.current(device), ParallelConfig())
+        else:
+            model.to_empty(device=device).init_buffers()
+        self.fill(model)
+        return model.eval()
 
     def fill(self, model: models.CausalLM) -> None:
         """Loads the weights into a model that was built from `spec` and `lora`, sharded or not."""

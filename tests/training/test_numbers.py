@@ -13,7 +13,8 @@ from yafsdp.errors import JobError, UsageError
 from yafsdp.launch.cli import plan
 from yafsdp.launch.process.ranks import init_ranks
 from yafsdp.launch.recipe.loading import stored_recipe
-from yafsdp.launch.recipe.schema import Recipe, section_type
+from yafsdp.launch.recipe.schema import Recipe
+from yafsdp.launch.recipe.section import section_type
 from yafsdp.launch.run import train as rank
 from yafsdp.launch.run.job import Job, prepare_job
 

@@ -28,10 +28,15 @@ ROWS = {
 }
 
 
-def stock_model(folder, family):
+def stock_model(folder, family, layers=2, ids=320):
     import transformers
 
-    shape = {"vocab_size": 320, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+    shape = {
+        "vocab_size": ids,
+        "hidden_size": 32,
+        "num_hidden_layers": layers,
+        "num_attention_heads": 4,
+    }
     config = transformers.AutoConfig.for_model(
         family, intermediate_size=64, num_key_value_heads=2, initializer_range=0.1, **shape
     )

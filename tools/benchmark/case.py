@@ -41,6 +41,10 @@ def prepare_case(
     """Checks the recipe, tokenizes its data and fetches its weights, before any rank starts."""
     if specs.is_qlora(recipe):
         raise UsageError("lora.base_precision: the other engines get no base in nf4; use auto")
+    if recipe.is_online:
+        raise UsageError(
+            "objective: the other engines do not sample; tools/grpo_bench.py times grpo"
+        )
     spec = specs.model_spec(recipe)
     if stock_model:
         spec = dataclasses.replace(spec, llama=None)
