@@ -16,6 +16,7 @@ from yafsdp.models.kv_cache import KVCache
 from yafsdp.models.lora import PEFT_PREFIX, Adapter, LoraConfig
 from yafsdp.models.moe.routing import Routing
 from yafsdp.models.nf4 import NF4Linear
+from yafsdp.models.shared_prefixes import SharedPrefixes
 from yafsdp.models.softmax import PLAIN, Softmax
 from yafsdp.models.token_split import WHOLE_ROW, TokenSplit
 
@@ -48,12 +49,14 @@ class CausalLM(nn.Module, abc.ABC):
         last_only: bool = False,
         cache: KVCache | None = None,
         softmax: Softmax = PLAIN,
+        prefixes: SharedPrefixes | None = None,
     ) -> Tensor:
         """Returns logits [T, V] for `tokens` [T], D documents bounded by `cu_seqlens` [D + 1].
 
         With `targets` [T] (already shifted; -100 for none), returns each token's fp32 negative
         log-likelihood under `softmax`. With `last_only`, returns the logits [D, V] of each
-        document's last token. The documents fill or continue the rows of a `cache`.
+        document's last token. The documents fill or continue the rows of a `cache`. `prefixes`
+        says which tokens repeat others, and saves work without changing the result.
         """
 
     def cached_per_token(self, longest: int) -> int:
@@ -95,9 +98,16 @@ class CausalLM(nn.Module, abc.ABC):
         finally:
             self._split = split
 
-    def _check_split(self, targets: Tensor | None, last_only: bool) -> None:
-        if last_only and targets is None and self._split.size > 1:
+    def _split_for(
+        self, last_only: bool, prefixes: SharedPrefixes | None, longest: int
+    ) -> TokenSplit:
+        """How one forward divides its row."""
+        if last_only and self._split.size > 1:
             raise ModelError("last_only needs whole rows, and this model splits them over ranks")
+        # Where a cache would be right, no token's values depend on what follows it.
+        if prefixes and not last_only and self._split.size == 1 and self.cached_per_token(longest):
+            return prefixes
+        return self._split
 
     def use_fp8(self) -> list[list[nn.Parameter]]:
         """Has the blocks' linear layers multiply in fp8. Returns the weights that share a scale."""

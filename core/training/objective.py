@@ -8,23 +8,22 @@ targets adds zero.
 
 import abc
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from yafsdp.data import Batch, Step
 from yafsdp.data.layouts import DataLayout
-from yafsdp.models.softmax import PLAIN, Softmax
 from yafsdp.training.protocols import LanguageModel
 
 EXPERT_LOAD = "expert_load"
 
 
-def token_losses(model: LanguageModel, batch: Batch, softmax: Softmax = PLAIN) -> Tensor:
+def token_losses(model: LanguageModel, batch: Batch, **options: Any) -> Tensor:
     """fp32 [T]: the negative log-likelihood of each target, and 0 where there is none."""
     inputs = batch.tokens, batch.positions, batch.cu_seqlens, batch.max_seqlen, batch.targets
-    return model(*inputs) if softmax is PLAIN else model(*inputs, softmax=softmax)
+    return model(*inputs, **options)
 
 
 class Objective(abc.ABC):
@@ -33,7 +32,6 @@ class Objective(abc.ABC):
     layout: ClassVar[DataLayout]
     # Whether the loss always compares the model with its starting weights.
     has_reference: ClassVar[bool] = False
-    softmax = PLAIN  # The distribution whose log-probabilities the loss takes.
     updates = 1  # Optimizer updates on each step's batches.
 
     def __init__(self, reference: LanguageModel | None = None) -> None:
@@ -75,12 +73,12 @@ class Objective(abc.ABC):
         return not (cls.has_reference or cls.layout.online)
 
     @torch.no_grad()
-    def reference_losses(self, model: LanguageModel, batch: Batch) -> Tensor:
+    def reference_losses(self, model: LanguageModel, batch: Batch, **options: Any) -> Tensor:
         """Under LoRA the frozen base serves as the reference."""
         if self.reference is not None:
-            return token_losses(self.reference, batch, self.softmax)
+            return token_losses(self.reference, batch, **options)
         with model.adapters_disabled():
-            return token_losses(model, batch, self.softmax)
+            return token_losses(model, batch, **options)
 
     @classmethod
     def flops_per_token(cls, model_flops: Callable[[int], int], seq_len: int, lora: bool) -> float:

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from yafsdp.data import Step
 from yafsdp.engine.stats import EngineStats
-from yafsdp.models.softmax import Softmax
 
 
 class Routing(Protocol):
@@ -30,8 +29,7 @@ class LanguageModel(Protocol):
         longest: int,
         targets: Tensor,
         /,
-        *,
-        softmax: Softmax = ...,
+        **options: Any,
     ) -> Tensor: ...
 
     def adapters_disabled(self) -> AbstractContextManager[None]: ...

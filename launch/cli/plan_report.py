@@ -78,8 +78,8 @@ def notes(plan: Plan) -> list[str]:
     setting, found = plan.setting, []
     if setting.rollout:
         found.append(
-            "every answer counts as grpo.max_new_tokens long, its prompt as the rest of "
-            "data.seq_len, and every group as trained on; rewards count as free"
+            "every answer counts as grpo.max_new_tokens long, and as trained on with a prompt of "
+            "its own that fills data.seq_len; a run takes less time, unless its rewards are slow"
         )
     elif not objective_class(setting.objective).layout.packed:
         found.append(

@@ -86,7 +86,8 @@ def recipe_for(path: str, named: str | None, overrides: Sequence[str]) -> Recipe
         flat_values(load(*neutral, "objective=pretrain", *words)) for words in ((), overrides)
     )
     for key in changed:
-        if changed[key] != plain.get(key) and not key.startswith(_READ_KEYS):
+        read = key.startswith(_READ_KEYS) or (key, changed[key]) == ("objective", "grpo")
+        if changed[key] != plain.get(key) and not read:
             hint = "; give --temperature" * (key == "grpo.temperature")
             raise UsageError(f"{key}: `yafsdp eval` does not read this key{hint}")
     recipe = load(*neutral, *overrides, "objective=grpo")

@@ -23,6 +23,7 @@ from yafsdp.models.hf.lazy_logits import Projection
 from yafsdp.models.hf.rope import RopePerDocument
 from yafsdp.models.kv_cache import KVCache
 from yafsdp.models.llama.ops import select_ops
+from yafsdp.models.shared_prefixes import SharedPrefixes
 from yafsdp.models.softmax import PLAIN, Softmax
 
 logger = logging.getLogger(__name__)
@@ -198,14 +199,14 @@ class TransformersLM(CausalLM):
         last_only: bool = False,
         cache: KVCache | None = None,
         softmax: Softmax = PLAIN,
+        prefixes: SharedPrefixes | None = None,
     ) -> Tensor:
         if self._max_positions is not None and max_seqlen > self._max_positions:
             raise ModelError(
                 f"a document has {max_seqlen} tokens, and the model has only "
                 f"{self._max_positions} positions; lower the sequence length"
             )
-        self._check_split(targets, last_only)
-        split = self._split
+        split = self._split_for(last_only and targets is None, prefixes, max_seqlen)
         self._rope.row = positions, cu_seqlens, split
         training, real = targets is not None, None
         if self.packed:

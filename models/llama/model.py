@@ -17,6 +17,7 @@ from yafsdp.models.llama.block import RECOMPUTE_MODES, Block, RMSNorm
 from yafsdp.models.llama.config import LlamaConfig
 from yafsdp.models.llama.ops import Ops
 from yafsdp.models.llama.rope import attention_factor, rotary_frequencies
+from yafsdp.models.shared_prefixes import SharedPrefixes
 from yafsdp.models.softmax import PLAIN, Softmax
 
 _WRAPPED_NAMES = {"hf.lm_head.": "head.", "hf.model.norm.": "head.norm.", "hf.model.": ""}
@@ -90,9 +91,10 @@ class Llama(CausalLM):
         last_only: bool = False,
         cache: KVCache | None = None,
         softmax: Softmax = PLAIN,
+        prefixes: SharedPrefixes | None = None,
     ) -> Tensor:
-        self._check_split(targets, last_only)
-        device, split = positions.device, self._split
+        split = self._split_for(last_only and targets is None, prefixes, max_seqlen)
+        device = positions.device
         if device not in self._frequencies:
             self._frequencies[device] = rotary_frequencies(self.config).to(device)
         angles = split.share(positions)[:, None].float() * self._frequencies[device]

@@ -11,6 +11,7 @@ from yafsdp.models.hf.wrapper import TransformersLM
 from yafsdp.models.kv_cache import KVCache
 from yafsdp.models.moe.experts import find_experts, use_grouped_matmuls
 from yafsdp.models.moe.routing import Balancing, Routing
+from yafsdp.models.shared_prefixes import SharedPrefixes
 from yafsdp.models.softmax import PLAIN, Softmax
 
 
@@ -74,6 +75,7 @@ class MixtureLM(TransformersLM):
         last_only: bool = False,
         cache: KVCache | None = None,
         softmax: Softmax = PLAIN,
+        prefixes: SharedPrefixes | None = None,
     ) -> Tensor:
         self._routing = None
         if targets is not None and torch.is_grad_enabled() and self._load_shape[0]:
@@ -83,6 +85,7 @@ class MixtureLM(TransformersLM):
         self._recorder.routing = self._routing
         try:
             inputs = tokens, positions, cu_seqlens, max_seqlen, targets
+            # No prefix is shared: each sample's balancing loss needs all of its tokens.
             return super().forward(*inputs, last_only=last_only, cache=cache, softmax=softmax)
         finally:
             self._recorder.routing = None

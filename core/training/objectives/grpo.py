@@ -54,10 +54,11 @@ class GroupRelative(NextToken):
 
     def sums(self, model: LanguageModel, batch: Batch) -> dict[str, Tensor]:
         assert isinstance(batch, RolloutBatch)
+        options = {"softmax": self.softmax, "prefixes": batch.prefixes}
         if self.beta and "reference" not in batch.kept:
-            batch.kept["reference"] = -self.reference_losses(model, batch)
+            batch.kept["reference"] = -self.reference_losses(model, batch, **options)
         # Where there is no target, all log-probabilities are 0, and so is every term.
-        log_probs = -token_losses(model, batch, self.softmax)
+        log_probs = -token_losses(model, batch, **options)
         old = batch.kept.setdefault("old", log_probs.detach())
         ratios = (log_probs - old).exp()
         plain = ratios * batch.advantages

@@ -15,7 +15,7 @@ grpo:
 train:
   steps: 15
   global_batch_size: 4
-  micro_batch_size: 4
+  micro_batch_size: 8
   log_every: 1
 optim:
   lr: 2e-5
