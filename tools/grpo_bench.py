@@ -99,7 +99,8 @@ def time_steps(job: Job, device: torch.device, reshard: bool) -> None:
     assert rollouts
     size = recipe.train.global_batch_size
     order = job.corpus.order(recipe.train.seed, 0, recipe.train.steps * size)
-    prompts, marks, sampling, tokens = list(job.corpus.prompts(order)), [], [], []
+    prompts, marks, tokens = list(job.corpus.prompts(order)), [], []
+    sampling: list[float] = []
 
     def our_step() -> None:
         first = len(sampling) * size
@@ -112,6 +113,9 @@ def time_steps(job: Job, device: torch.device, reshard: bool) -> None:
         assert not step.metrics["equal_groups"], "a group was spared; raise grpo.temperature"
         sampling.append(step.metrics["sampling_s"])
         tokens.append(step.tokens)
+        if len(marks) > 2 and dist.get_rank() == 0:
+            times = f"{marks[-1] - marks[-2]:.1f} s, and TRL {marks[-2] - marks[-3]:.1f} s"
+            print(f"step {len(tokens) - 1} took {times}", file=sys.stderr, flush=True)
 
     trainer = train_with_trl(
         recipe, prompts, checksum, device=device, reshard=reshard, after_step=our_step

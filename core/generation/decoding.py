@@ -106,7 +106,7 @@ class Decoder:
                 room = PREFILL_TOKENS
             parts[-1].append(group)
             room -= length
-        logits = []
+        logits: list[Tensor] = []
         for part in parts:
             if logits:
                 yield

@@ -25,7 +25,9 @@ import safetensors.torch  # noqa: E402
 import tokenizers  # noqa: E402
 import transformers  # noqa: E402
 import trl  # noqa: E402
-from accelerate.state import AcceleratorState, GradientState, PartialState  # noqa: E402
+from accelerate.state import AcceleratorState, GradientState  # noqa: E402
+
+from tools.benchmark.trl_grpo import accelerate_on_cpu  # noqa: E402
 
 WORDS = ["<pad>", "<eos>", *(f"w{number}" for number in range(35))]
 STEPS, SAVED_STEP = 4, 2
@@ -57,22 +59,6 @@ def as_a_new_job(engine):
 def fsdp2_on_cpu(module, mesh=None, **settings):
     mesh = mesh or dist.init_device_mesh("cpu", (dist.get_world_size(),))
     return fsdp2.fully_shard(module, mesh=mesh, **settings)
-
-
-@contextlib.contextmanager
-def accelerate_on_cpu():
-    """Accelerate takes up its FSDP settings only on ranks that it believes to have GPUs."""
-    original = AcceleratorState.__init__
-
-    def start(self, *args, **kwargs):
-        if kwargs.get("fsdp_plugin") is not None and not self._shared_state.get("fsdp_plugin"):
-            state = PartialState(cpu=True)
-            state.distributed_type = accelerate.DistributedType.MULTI_GPU
-            state.device = torch.device("cpu")
-        original(self, *args, **kwargs)
-
-    with mock.patch.object(AcceleratorState, "__init__", start):
-        yield
 
 
 def engine_of(model):

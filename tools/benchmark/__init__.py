@@ -1,1 +1,1 @@
-"""The parts of `tools/compare.py`. See docs/benchmark.md."""
+"""The parts of `tools/compare.py` and `tools/grpo_bench.py`. See docs/benchmark.md."""

@@ -32,8 +32,8 @@ class _Wrapped:
         self.pop_routing = model.pop_routing
         self.micro_batch, self._last = contextlib.ExitStack(), True
 
-    def __call__(self, *args: Any) -> Tensor:
-        return self._wrapper(*args)
+    def __call__(self, *args: Any, **options: Any) -> Tensor:
+        return self._wrapper(*args, **options)
 
     def set_is_last_backward(self, last: bool) -> None:
         self._last = last
