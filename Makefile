@@ -8,16 +8,20 @@ TRITON_OF_2.13.0 := 3.7.1
 TORCH := $(shell sed -n 's/^torch==//p' constraints.txt)
 CUDA_TRITON := $(TRITON_OF_$(TORCH))
 
+# A test often waits, or keeps one core busy, so two files run at once. 0 runs one test at a time.
+WORKERS ?= 2
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile
+
 .PHONY: demo test test-slow test-cuda-triton lint
 
 demo: .venv/.runtime
 	$(BIN)/yafsdp train demo
 
 test: .venv/.dev
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-slow: .venv/.dev build/torchtitan/.installed
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 # Compiles the kernels with the Triton that GPU users get. It lies beside the one in .venv.
 test-cuda-triton: WITH_IT := PYTHONPATH=$(CURDIR)/build/triton-$(CUDA_TRITON)

@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 import pytest
 
+from tests.ports import free_port
 from yafsdp import retries
 
 KEY, SECRET = "tests", "not-a-secret"
@@ -50,9 +51,9 @@ def _is_ready(port):
 @contextlib.contextmanager
 def minio(folder):
     """Runs MinIO on the data in `folder`, and gives its port."""
-    from tests.deploy.support import free_ports, program  # It loads the command line.
+    from tests.deploy.support import program  # It loads the command line.
 
-    (port,) = free_ports(1)
+    port = free_port()
     settings = {"UPDATE": "off", "BROWSER": "off", "ROOT_USER": KEY, "ROOT_PASSWORD": SECRET}
     env = {f"MINIO_{name}": value for name, value in settings.items()} | {"HOME": str(folder)}
     command = [program("minio"), "server", "--quiet", "--address", f"127.0.0.1:{port}"]

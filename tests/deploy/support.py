@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import socket
 from pathlib import Path
 
 import pytest
@@ -36,11 +35,3 @@ def program(name):
         missing = pytest.fail if os.environ.get("CI") else pytest.skip
         missing(f"needs {name}: run .ci/install-kubernetes")
     return path
-
-
-def free_ports(count):
-    servers = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [server.getsockname()[1] for server in servers]
-    for server in servers:
-        server.close()
-    return ports

@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.deploy.support import ROOT, free_ports, objects
+from tests.deploy.support import ROOT, objects
 from tests.launch.processes import Command, wait_for
+from tests.ports import free_port
 
 pytestmark = pytest.mark.slow
 
@@ -28,7 +29,7 @@ def in_compose():
 
 def test_the_server_stores_on_its_volume_and_answers_to_the_names_in_the_docs(tmp_path):
     (program, *words), variables = in_kubernetes()
-    (port,) = free_ports(1)
+    port = free_port()
     local = {"--host=0.0.0.0": "--host=127.0.0.1", "--port=5000": f"--port={port}"}
     assert set(local) < set(words)
     argv = [Path(sysconfig.get_path("scripts")) / program, *(local.get(w, w) for w in words)]

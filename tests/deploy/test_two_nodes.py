@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.deploy.support import free_ports, objects, run_k8s
+from tests.deploy.support import objects, run_k8s
 from tests.launch.processes import wait_for
+from tests.ports import free_port
 from yafsdp.launch.recipe.loading import load_recipe
 from yafsdp.launch.run.corpora import prepare_corpora
 
@@ -39,7 +40,7 @@ class Pods:
         )
         (self._container,) = manifest["Job"]["spec"]["template"]["spec"]["containers"]
         self._folder, self._started = folder, []
-        (self._port,) = free_ports(1)
+        self._port = free_port()
         for mount in self._container["volumeMounts"]:
             (folder / mount["mountPath"][1:]).mkdir(parents=True)
         for name, text in manifest["ConfigMap"]["data"].items():

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.launch.processes import free_port
+from tests.ports import free_port
 from tests.training.runs import small_overrides, write_rows
 
 SQUARED_MARGIN = """

@@ -9,7 +9,8 @@ import threading
 
 import pytest
 
-from tests.launch.processes import free_port, wait_for
+from tests.launch.processes import wait_for
+from tests.ports import free_port
 from yafsdp.training import tracking
 from yafsdp.training.metrics import MetricsFile
 from yafsdp.training.tracking import Tracker, local_uri

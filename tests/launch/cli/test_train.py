@@ -12,7 +12,8 @@ import urllib.request
 
 import pytest
 
-from tests.launch.processes import YAFSDP, Command, free_port, is_gone, wait_for
+from tests.launch.processes import YAFSDP, Command, is_gone, wait_for
+from tests.ports import free_port
 from tests.training.runs import metrics, small_overrides, small_recipe, train
 from tests.training.test_tracking import only_run
 from yafsdp.checkpoint import peek

@@ -4,8 +4,9 @@ import json
 import secrets
 import subprocess
 
-from tests.deploy.support import free_ports, program
+from tests.deploy.support import program
 from tests.launch.processes import wait_for
+from tests.ports import free_port
 
 CONTROLLERS = (
     "job,statefulset,serviceaccount,garbagecollector,endpointslice,"
@@ -21,7 +22,7 @@ class ControlPlane:
 
     def start(self):
         folder, token = self._folder, secrets.token_hex()
-        clients, peers, api = free_ports(3)
+        clients, peers, api = free_port(), free_port(), free_port()
         etcd = f"http://127.0.0.1:{clients}"
         key = folder / "accounts.key"
         subprocess.run(["openssl", "genrsa", "-out", key, "2048"], check=True, capture_output=True)

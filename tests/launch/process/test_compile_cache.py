@@ -8,7 +8,8 @@ from unittest import mock
 
 import pytest
 
-from tests.launch.processes import Command, free_port
+from tests.launch.processes import Command
+from tests.ports import free_port
 from yafsdp.launch.process import compile_cache
 
 VARIABLES = ("TRITON_CACHE_DIR", "TRITON_HOME", "TORCHINDUCTOR_CACHE_DIR")

@@ -11,7 +11,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.launch.processes import Command, free_port, is_gone, wait_for
+from tests.launch.processes import Command, is_gone, wait_for
+from tests.ports import free_port
 from yafsdp.errors import JobError, UsageError
 from yafsdp.launch.process import hardware, launcher
 from yafsdp.launch.process.launcher import launch, this_node

@@ -11,8 +11,9 @@ import pytest
 import torch
 
 from tests.launch.cli.test_train import logged
-from tests.launch.processes import YAFSDP, Command, free_port, wait_for
+from tests.launch.processes import YAFSDP, Command, wait_for
 from tests.launch.run.test_start import filled, group
+from tests.ports import free_port
 from tests.training.runs import TEXT, column, saved, small_overrides, small_recipe, train
 from tests.training.test_tracking import only_run
 from yafsdp import checkpoint
