@@ -1,5 +1,8 @@
 """Users' own rewards and objectives. Only a file that is given with `--plugin` is ever run."""
 
+import ast
+import contextlib
+import hashlib
 import importlib.util
 import inspect
 import sys
@@ -25,7 +28,9 @@ class Variant(NamedTuple):
 REWARDS: dict[str, Reward] = {}
 OBJECTIVES: dict[str, Variant] = {}
 _files: list[Path] = []
-_defined_in: dict[tuple[str, str], str] = {}
+_defined_in: dict[tuple[str, str], Path] = {}
+_digests: dict[Path, str] = {}
+_ARGUMENTS = ("prompt", "completion", "row")
 
 
 def reward(function: RewardT) -> RewardT:
@@ -36,22 +41,28 @@ def reward(function: RewardT) -> RewardT:
     if inspect.iscoroutinefunction(function):
         raise UsageError(f"the reward {name} must be a plain function, and not async")
     try:
-        inspect.signature(function).bind("", "", {})
+        given = inspect.signature(function).bind(*_ARGUMENTS).arguments
+        if any(theirs in _ARGUMENTS and theirs != ours for theirs, ours in given.items()):
+            raise TypeError
     except TypeError:
-        raise UsageError(f"the reward {name} must take (prompt, completion, row)") from None
+        raise UsageError(
+            f"the reward {name} must take (prompt, completion, row), in this order"
+        ) from None
     _claim("reward", name)
     REWARDS[name] = function
     return function
 
 
-def objective(*, like: str) -> Callable[[ClassT], ClassT]:
+def objective(like: str) -> Callable[[ClassT], ClassT]:
     """Lets a recipe's `objective` name a class, which changes the built-in objective `like`."""
+    if not isinstance(like, str):
+        raise UsageError('name the objective that it changes: @yafsdp.objective(like="grpo")')
 
     def register(methods: ClassT) -> ClassT:
         if not isinstance(methods, type):
             raise UsageError(f"@yafsdp.objective takes a class, not {methods!r:.80}")
         _claim("objective", name := methods.__name__.lower())
-        OBJECTIVES[name] = Variant(methods, like)
+        OBJECTIVES[name] = Variant(methods, like.lower())
         return methods
 
     return register
@@ -59,9 +70,17 @@ def objective(*, like: str) -> Callable[[ClassT], ClassT]:
 
 def _claim(kind: str, name: str) -> None:
     """A file may run twice, as when another plugin imports it. Two may not share a name."""
-    file = str(Path(sys._getframe(2).f_code.co_filename).resolve())
+    file = Path(sys._getframe(2).f_code.co_filename).resolve()
     if (first := _defined_in.setdefault((kind, name), file)) != file:
         raise UsageError(f"the {kind} {name} is defined in {first} too; rename one")
+    with contextlib.suppress(OSError):  # A notebook's cell has no file.
+        _digests[file] = hashlib.sha256(file.read_bytes()).hexdigest()[:12]
+
+
+def origin(kind: str, name: str) -> str | None:
+    """Tells one version of a user's reward or objective from another. A built-in one has none."""
+    file = _defined_in.get((kind, name))
+    return file and f"{file.name} with SHA-256 {_digests.get(file)}"
 
 
 def loaded_files() -> list[str]:
@@ -74,7 +93,8 @@ def load_plugins(files: Iterable[str | Path] | None) -> None:
     for file in files or ():
         path = Path(file).expanduser().absolute()
         if path.suffix != ".py" or not path.is_file():
-            raise UsageError(f"--plugin: {file} is not an existing .py file")
+            fault = "its name must end in .py" if path.is_file() else "no such file"
+            raise UsageError(f"--plugin: {file}: {fault}")
         if path not in _files:
             _run(path)
             _files.append(path)
@@ -86,9 +106,26 @@ def _run(path: Path) -> None:
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
     sys.path.append(str(path.parent))
     try:
-        spec.loader.exec_module(module)
+        with contextlib.redirect_stdout(sys.stderr):  # A manifest or JSON may follow on stdout.
+            spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:  # It is the user's program.
         raise UsageError(f"--plugin: {describe_failure(error, str(path))}") from None
+    for own in neighbours(path):  # Python has one module of each name, from the first folder.
+        for other in (file.parent / own.relative_to(path.parent) for file in _files):
+            if other.is_file() and other.read_bytes() != own.read_bytes():
+                raise UsageError(f"--plugin: {path} would import {other} for {own}; rename one")
+
+
+def neighbours(path: Path) -> list[Path]:
+    """The modules and packages beside a plugin that its import statements name."""
+    names = set()
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            names |= {alias.name.partition(".")[0] for alias in node.names}
+        elif isinstance(node, ast.ImportFrom) and node.module:
+            names.add(node.module.partition(".")[0])
+    files = (path.parent / f"{name}{end}" for name in names for end in (".py", "/__init__.py"))
+    return sorted(file for file in files if file.is_file())
 
 
 def describe_failure(error: BaseException, file: str) -> str:

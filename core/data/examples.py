@@ -25,6 +25,7 @@ _LABEL_COLUMNS = ("label", "kto_tag")  # KTO's data sets mark a bad answer with 
 _UNSUPPORTED_COLUMNS = ("chat_template_kwargs", "documents", "functions", "image", "images")
 _TEXT_COLUMNS = ("context", "system_prompt", *REASONING_KEYS)
 _WATCHED_COLUMNS = (*_LABEL_COLUMNS, *_UNSUPPORTED_COLUMNS, *_TEXT_COLUMNS)
+_PROMPT_COLUMNS = ("context", "history", "input", "system_prompt", *_UNSUPPORTED_COLUMNS)
 _TRAIN_KEYS = ("train", "training", "loss", "loss_mask")  # Other trainers' names for `weight`.
 _TEXT_KEYS = ("thought", "tool_plan", "function_calls")  # Only a few templates read these.
 _TURNS_START = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
@@ -122,10 +123,10 @@ def question(row: Row, columns: Columns, system_prompt: str | None) -> Question 
         return None
     cells = _RowValues(row.place, values, columns)
     messages = cells.turns(name, "user" if name == "prompt" else None)
-    warnings = cells.warnings + _other_columns(row, values, columns)[0]
+    warnings = list(cells.warnings)
     if messages and messages[-1]["role"] == "assistant":
-        answer = messages.pop()["content"]
-        whole["answer"] = answer if is_null(whole.get("answer")) else whole["answer"]
+        answer, given = messages.pop()["content"], whole.get("answer")
+        whole["answer"] = answer if is_null(given) or given == "" else given
         warnings.append(ANSWERED)
     texts = [message["content"] for message in messages if message["role"] == "user"]
     if not (texts and texts[-1].strip()):
@@ -142,7 +143,18 @@ def question(row: Row, columns: Columns, system_prompt: str | None) -> Question 
         messages.insert(0, {"role": "system", "content": system or system_prompt})
     tools = cells.tools() if values["tools"] and not is_null(values["tools"]) else None
     plain = len(messages) == 1 and name == "prompt" and not (tools or cells.has_turns(name))
+    warnings += _left_out(row, messages, columns)
     return Question(messages, tools, plain, texts[-1], whole, warnings)
+
+
+def _left_out(row: Row, messages: list[Message], columns: Columns) -> Iterator[str]:
+    """Warns of columns that other trainers put into the prompt."""
+    cells = row.values or {}
+    for key in _named(tuple(cells), _PROMPT_COLUMNS):
+        value, renamed = cells[key], _named((*columns.renames.values(),), (key.strip().lower(),))
+        said = isinstance(value, str) and any(value in each["content"] for each in messages)
+        if parsed(value) and not (is_null(value) or renamed or said):
+            yield f"whose column {key!r} is not in the prompt, so that only rewards see it"
 
 
 def _is_blank(answer: Message) -> bool:

@@ -50,6 +50,11 @@ def write_prompts(
 ) -> Contents:
     """A prompt has no targets, so its `.mask` and `.counts` are zero."""
     contents, rows_digest = Contents(), hashlib.sha256()
+    if system_prompt and not tokenizer.has_chat_template:
+        raise DataError(
+            f"grpo.system_prompt needs a chat template, and the tokenizer of {tokenizer.name} has "
+            "none; set it to null, or set data.chat_template to a Jinja file"
+        )
 
     def render(row: Row, columns: Columns) -> _Rendered | None:
         if (asked := question(row, columns, system_prompt)) is None:
@@ -109,6 +114,10 @@ def _render(place: str, asked: Question, tokenizer: Tokenizer, seq_len: int) -> 
             f"{place}: a prompt of {len(text):,} characters leaves no room for an answer in "
             f"data.seq_len ({seq_len:,})"
         )
-    # A table may hold dates, decimals and bytes, which JSON lacks.
-    contents = json.dumps([asked.text, asked.row], default=str, sort_keys=True) + "\n"
+    # The order of the columns must not change the digest. That within a value may mean something.
+    row = {name: asked.row[name] for name in sorted(asked.row)}
+    try:  # A table may hold dates, decimals and bytes, which JSON lacks.
+        contents = json.dumps([asked.text, row], default=str) + "\n"
+    except (TypeError, RecursionError) as error:
+        raise DataError(f"{place}: rewards get the row as JSON, and in that {error}") from None
     return _Rendered(place, text_of(text, f"{place}: the row"), contents.encode(), warnings)

@@ -16,7 +16,7 @@ from yafsdp.launch.k8s.cluster import Cluster, Program, default_name
 from yafsdp.launch.k8s.manifest import render
 from yafsdp.launch.k8s.needs import STEPS_TO_STOP, Needs, estimate
 from yafsdp.launch.k8s.paths import path_warnings, place_on_volumes, saves_to_bucket, token_folder
-from yafsdp.launch.k8s.plugin_files import read_plugins
+from yafsdp.launch.k8s.plugin_files import plugin_warnings, read_plugins
 from yafsdp.launch.recipe.loading import load_recipe
 from yafsdp.launch.recipe.schema import Recipe
 from yafsdp.plugins import load_plugins, loaded_files
@@ -150,6 +150,7 @@ def _print_manifest(recipe: Recipe, cluster: Cluster, gpu: str) -> None:
         *_cluster_warnings(cluster, needs),
         *_secret_warnings(recipe, cluster),
         *path_warnings(recipe, cluster),
+        *plugin_warnings(loaded_files()),
     ):
         print(f"warning: {warning}", file=sys.stderr)
 

@@ -1,10 +1,11 @@
 """Reads the `--plugin` files that travel to the pods in the recipe's ConfigMap."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from yafsdp.errors import UsageError
+from yafsdp.plugins import neighbours
 
 
 def read_plugins(files: Iterable[str]) -> dict[str, str]:
@@ -23,3 +24,15 @@ def read_plugins(files: Iterable[str]) -> dict[str, str]:
         except UnicodeDecodeError:
             raise UsageError(f"--plugin: a ConfigMap needs {path} to be saved as UTF-8") from None
     return texts
+
+
+def plugin_warnings(files: Sequence[str]) -> Iterator[str]:
+    """Names the modules that a plugin finds here, and that no pod will get."""
+    carried = {Path(file).resolve() for file in files}
+    for path in map(Path, files):
+        for module in (each for each in neighbours(path) if each.resolve() not in carried):
+            flag = "give it with --plugin too, or " * (module.parent == path.parent)
+            yield (
+                f"--plugin: {path.name} imports {module}, which does not travel to the pods; "
+                f"{flag}install it in the image"
+            )

@@ -18,6 +18,8 @@ from yafsdp.launch.recipe.section import (
 
 
 def _expression(text: str) -> str:
+    if "\b" in text:
+        raise ValueError(r"in double quotes YAML reads \b as a backspace; use single quotes")
     try:
         re.compile(text)
     except (re.error, OverflowError, RecursionError) as error:

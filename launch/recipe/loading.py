@@ -8,12 +8,13 @@ from typing import Any
 
 import pydantic
 
-from yafsdp import paths
+from yafsdp import paths, plugins
 from yafsdp.errors import UsageError
 from yafsdp.launch.recipe.schema import ALTERNATIVES, STORED, Recipe
 from yafsdp.launch.recipe.section import MAX_BATCH, Section, section_type
 from yafsdp.launch.recipe.text import RecipeText
 from yafsdp.training.credentials import without_password
+from yafsdp.training.objectives import objective_class, objective_names
 
 # What other trainers call our keys.
 _OTHER_TRAINERS = {
@@ -152,7 +153,22 @@ def _checked(text: RecipeText, defaults: dict[str, Any], context: str | None = N
         )
     if recipe.is_online and context != STORED:
         _check_online(recipe, text)
+    if recipe.objective in plugins.OBJECTIVES and context != STORED:
+        _check_variant(recipe.objective, *plugins.OBJECTIVES[recipe.objective])
     return recipe
+
+
+def _check_variant(name: str, methods: type, like: str) -> None:
+    """Refuses a plugin's objective whose methods would never be called."""
+    start = f"--plugin: the objective {name}, which is like {like},"
+    if name in objective_names() and name != like:
+        raise UsageError(f"{start} has the name of another built-in one; rename it")
+    _, base = objective_class(name).__bases__
+    own = {key for key in dir(methods) if not key.startswith("_")}
+    own |= {"__init__", "__call__"} & vars(methods).keys()
+    usual = " or ".join(key for key in ("sums", "advantages") if hasattr(base, key))
+    if not own & set(dir(base)) or ("advantages" in own and not hasattr(base, "advantages")):
+        raise UsageError(f"{start} can replace {usual}, but has {', '.join(sorted(own)) or 'none'}")
 
 
 def _check_online(recipe: Recipe, text: RecipeText) -> None:

@@ -4,7 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from yafsdp.launch.recipe.schema import Recipe
+from yafsdp import plugins
+from yafsdp.launch.recipe.schema import BUILT_IN, Recipe
 from yafsdp.launch.recipe.section import Section
 
 
@@ -22,6 +23,12 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     return [
         f"{name} was {shown(before.get(name))} and is now {shown(now.get(name))}" for name in names
     ]
+
+
+def changed_code(meta: Mapping[str, Any], recipe: Recipe) -> list[str]:
+    """The rewards and the objective that a checkpoint had from another file, or another version."""
+    before, now = meta.get("code", {}), recipe.code_origins()
+    return differences(before, before | {name: now[name] for name in before if name in now})
 
 
 def shown(value: Any) -> str:
@@ -57,6 +64,8 @@ def idle_settings(recipe: Recipe) -> list[str]:
         for key, (idle, reason) in conditions.items()
         if idle and _is_set(recipe, key)
     ]
+    if plugins.loaded_files() and set(recipe.code_origins().values()) == {BUILT_IN}:
+        lines.append("--plugin: the recipe names none of its rewards or objectives")
     if data.chat_template and recipe.objective_class.layout.packed:
         lines.append("data.chat_template has no effect on pre-training")
     if optim.warmup_steps > recipe.train.steps:

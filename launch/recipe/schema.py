@@ -45,6 +45,7 @@ else:
     ObjectiveName = Literal[objective_names()]
 
 STDLIB_CORPUS = "builtin:python-stdlib"
+BUILT_IN = "built in"
 STORED = "stored"  # The context in which a checkpoint's recipe is validated.
 # Each entry is a section and two of its keys, of which a recipe gives only one.
 ALTERNATIVES = (("train", "steps", "epochs"), ("optim", "warmup_steps", "warmup_ratio"))
@@ -428,6 +429,12 @@ class Recipe(Section):
         from yafsdp.training.online.rewards import Rewards
 
         return Rewards(self.grpo.rewards, self.grpo.reward_weights, self.grpo.pattern)
+
+    def code_origins(self) -> dict[str, str]:
+        """Where the objective and each reward come from, by the words that a message has."""
+        used = [("objective", self.objective)]
+        used += [("reward", name) for name in self.grpo.rewards if self.is_online]
+        return {f"the {kind} {name}": plugins.origin(kind, name) or BUILT_IN for kind, name in used}
 
     @property
     def evaluates(self) -> bool:

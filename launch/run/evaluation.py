@@ -18,7 +18,7 @@ from yafsdp.generation.vocabulary import Vocabulary
 from yafsdp.launch.process.ranks import run_rank
 from yafsdp.launch.recipe.earlier_run import EarlierRun
 from yafsdp.launch.recipe.loading import load_recipe, recipe_from_text
-from yafsdp.launch.recipe.review import flat_values
+from yafsdp.launch.recipe.review import changed_code, flat_values, idle_settings
 from yafsdp.launch.recipe.schema import Recipe
 from yafsdp.launch.run import build
 from yafsdp.launch.run.corpora import check_prompts, data_spec
@@ -86,14 +86,23 @@ def recipe_for(path: str, named: str | None, overrides: Sequence[str]) -> Recipe
         flat_values(load(*neutral, "objective=pretrain", *words)) for words in ((), overrides)
     )
     for key in changed:
-        read = key.startswith(_READ_KEYS) or (key, changed[key]) == ("objective", "grpo")
+        read = key.startswith(_READ_KEYS) and key != "data.phase"
+        read |= (key, changed[key]) == ("objective", "grpo")
         if changed[key] != plain.get(key) and not read:
             hint = "; give --temperature" * (key == "grpo.temperature")
             raise UsageError(f"{key}: `yafsdp eval` does not read this key{hint}")
+    for key in ("data.path", "data.eval_fraction") if changed["data.eval_path"] else ():
+        if changed[key] and changed[key] != plain[key]:
+            raise UsageError(
+                f"{key}: `yafsdp eval` scores the prompts of data.eval_path; give that key instead"
+            )
     recipe = load(*neutral, *overrides, "objective=grpo")
     if not recipe.data.eval_path:
         if not recipe.data.eval_fraction:
-            raise UsageError("data.eval_path: a value is missing; name the held-out prompts")
+            raise UsageError(
+                "data.eval_path: a value is missing; name the held-out prompts"
+                + f". {path} is not a run, so only --recipe could bring them" * (not (named or run))
+            )
         if stored and stored.meta["data"]["objective"] != "grpo":
             raise UsageError(
                 "data.eval_fraction: this run read its rows in another way, so it may have held "
@@ -115,14 +124,32 @@ def prepare_task(request: Request, recipe: Recipe, cache_dir: Path) -> Task:
     spec = data_spec(recipe, held_out=bool(keys.eval_path))
     spec = spec if keys.cache_dir else dataclasses.replace(spec, cache_dir=cache_dir)
     corpus = data.prepare(spec, trained.spec.vocab_size, tokenizer=tokenizer)
+    rest = None
     if not keys.eval_path:
-        corpus = corpus.hold_out(keys.eval_fraction, recipe.train.seed)[1]
+        rest, corpus = corpus.hold_out(keys.eval_fraction, recipe.train.seed)
     check_prompts(recipe, corpus)
-    print("\n".join(corpus.summary()), file=sys.stderr)
+    warnings = [f"warning: {line}" for line in _warnings(recipe, trained.run, rest)]
+    print("\n".join(corpus.summary() + warnings), file=sys.stderr)
     if trained.run:  # All ranks must read one step, although the run may train on.
         request = dataclasses.replace(request, path=trained.run.pinned().source)
     stop_ids = frozenset({*trained.stop_ids, *tokenizer.stop_ids})
     return Task(request, recipe, corpus, Vocabulary(tokenizer.backend, stop_ids))
+
+
+def _warnings(recipe: Recipe, run: EarlierRun | None, rest: data.Corpus | None) -> Iterator[str]:
+    """`rest` has the rows that `data.eval_fraction` did not hold out."""
+    yield from (line for line in idle_settings(recipe) if line.startswith("grpo.pattern"))
+    stored = run and checkpoint.peek(run.checkpoints, run.step)
+    if not stored:
+        return
+    code = changed_code(stored.meta, recipe)
+    yield from (f"{line}, so scores may differ" for line in code if line.startswith("the reward"))
+    if rest is not None:
+        changes, seed = rest.changes(stored.meta["data"]), stored.meta["fixed"]["train.seed"]
+        if seed != recipe.train.seed:
+            changes.append(f"train.seed was {seed}, and is {recipe.train.seed}")
+        if changes:
+            yield f"the run may have trained on these prompts, as {'; '.join(changes)}"
 
 
 def evaluate(task: Task, device: torch.device) -> None:
@@ -139,9 +166,10 @@ def evaluate(task: Task, device: torch.device) -> None:
                 _append(request.answers_file, judge.records(group))
             yield group
 
-    result = {"prompts": len(task.corpus), "samples": request.samples, **judge.means(groups())}
+    with contextlib.redirect_stdout(sys.stderr):  # A user's reward may print.
+        result = {"prompts": len(task.corpus), "samples": request.samples, **judge.means(groups())}
     if leads:
-        lines = (f"{name:<24}{value:.6g}" for name, value in result.items())
+        lines = (f"{name:<23} {value:.6g}" for name, value in result.items())
         print(json.dumps(result) if request.as_json else "\n".join(lines), flush=True)
 
 

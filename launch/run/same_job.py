@@ -1,4 +1,4 @@
-"""Refuses a job whose nodes were given different recipes, models or data."""
+"""Refuses a job whose nodes were given different recipes, plugins, models or data."""
 
 from typing import Any
 
@@ -25,6 +25,7 @@ _PLACES = (
 
 def _description(job: Job) -> dict[str, Any]:
     values = flat_values(job.recipe) | fixed_settings(job.recipe, job.spec)
+    values |= job.recipe.code_origins()
     return {name: value for name, value in values.items() if not name.startswith(_PLACES)}
 
 

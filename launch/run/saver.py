@@ -185,6 +185,7 @@ class RunSaver:
             "lowest_loss": self.lowest_loss if self.lowest_loss < math.inf else None,
             "resume_from": recipe.checkpoint.resume_from,
             "recipe": recipe.shareable().to_yaml(),
+            "code": recipe.code_origins(),
             "ranks": self.dims.world_size,
         }
 

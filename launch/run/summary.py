@@ -4,7 +4,7 @@ import logging
 import sys
 
 from yafsdp.checkpoint.manifest import Manifest
-from yafsdp.launch.recipe.review import idle_settings
+from yafsdp.launch.recipe.review import changed_code, idle_settings
 from yafsdp.launch.run.job import Job
 from yafsdp.launch.run.resume import changed_keys, phase_of, run_keys
 from yafsdp.launch.run.start import start_warnings
@@ -13,7 +13,9 @@ logger = logging.getLogger(__name__)
 
 
 def print_changes(job: Job, last: Manifest | None, finished: bool) -> None:
-    changes = changed_keys(last.meta, job.recipe) if last else []
+    changes = (
+        changed_keys(last.meta, job.recipe) + changed_code(last.meta, job.recipe) if last else []
+    )
     changes = [line for line in changes if not line.startswith("checkpoint.resume_from ")]
     if finished:
         key = "train.epochs" if job.recipe.train.epochs else "train.steps"

@@ -2,6 +2,7 @@
 
 import json
 
+import pyarrow.parquet
 import pytest
 import yaml
 from typer.testing import CliRunner
@@ -50,6 +51,22 @@ def test_each_form_of_row_gives_its_prompt_and_keeps_its_columns(tmp_path):
     assert other.corpus.fingerprint != job.corpus.fingerprint
 
 
+def test_a_row_reaches_its_rewards_as_it_is_and_unused_context_is_named(tmp_path):
+    row = {"messages": turns(user="a b", assistant="4"), "answer": "", "label": 0, "input": "b"}
+    job = job_of(tmp_path, [row | {"Context": "c", "choices": {"z": 1, "a": 2}}])
+    (prompt,), (_, *warnings) = job.corpus.prompts(), job.corpus.summary()
+    assert (prompt.row["answer"], list(prompt.row["choices"])) == ("4", ["z", "a"])
+    assert len(warnings) == 2 and "column 'Context' is not in the prompt" in warnings[1]
+
+
+def test_a_table_that_json_cannot_hold_is_refused_with_its_row(tmp_path):
+    kind = pyarrow.map_(pyarrow.date32(), pyarrow.int8())
+    table = pyarrow.table({"prompt": ["a"], "days": pyarrow.array([[(1, 2)]], kind)})
+    pyarrow.parquet.write_table(table, path := tmp_path / "rows.parquet")
+    with pytest.raises(UsageError, match=r"rows.parquet, row 1: rewards get the row as JSON"):
+        job_of(tmp_path, [], f"data.path={path}")
+
+
 def test_rows_stay_with_their_prompts_across_shards_and_a_held_out_share(tmp_path, monkeypatch):
     from yafsdp.data import shards
 
@@ -73,6 +90,7 @@ def test_rows_stay_with_their_prompts_across_shards_and_a_held_out_share(tmp_pat
         ({}, "grpo.rewards=[]", "name at least one reward"),
         ({}, "grpo.rewards=pattern", "grpo.pattern: the reward `pattern` needs"),
         ({}, "grpo.pattern=(", "grpo.pattern: not a regular expression"),
+        ({}, r'grpo.pattern="\bso\b"', "grpo.pattern: in double quotes"),
         ({}, "grpo.reward_weights={digits: 2}", "'digits', and grpo.rewards has not"),
         ({}, "grpo.rewards=exact_match", "line 2: the reward exact_match needs an answer column"),
         ({"answer": ""}, "grpo.rewards=final_number", "line 2: .* this row's is empty"),

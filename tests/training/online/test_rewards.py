@@ -43,6 +43,13 @@ def score(name, completion, answer=None, pattern=None):
         ("about .5", "1/2", True),
         ("18.0", "The answer is 18.", True),
         ("0.00001", 1e-5, True),
+        ("18", "1.80E+01", True),
+        ("0.1", float(np.float32(0.1)), True),
+        (r"$\boxed{\frac{1}{2}}$", 2, False),
+        (r"\boxed{-\dfrac{3}{4}}", r"\frac{-3}{4}", True),
+        (r"\boxed{1{,}200}", r"1\,200", True),
+        ("1/2,000", 0.0005, True),
+        ("\N{EN DASH}€7", "-7 km/h", True),
         ("4", [3, 4], True),
         ("1/0", 1, False),
         ("9" * 5000, 9, False),
@@ -72,7 +79,11 @@ def test_exact_match_and_the_pattern():
 
 
 @pytest.mark.parametrize(
-    "answer", [None, " ", float("nan"), [], {"a": 1}, "two", "1 or 2", float("inf")]
+    "answer",
+    [
+        *(None, " ", float("nan"), [], {"a": 1}, "two", "1 or 2", float("inf")),
+        *("(18)", "18-", "#DIV/0!", r"2\pi", r"\sqrt{2}", "x^2", r"\frac{x}{2}"),
+    ],
 )
 def test_an_answer_without_one_number_is_refused_with_its_row(answer):
     with pytest.raises(DataError, match="f, line 3: the reward final_number needs an answer"):
@@ -109,6 +120,8 @@ def test_a_reward_cannot_change_the_row_for_the_next(monkeypatch):
         ("def (", r"SyntaxError: .*own.py, line 1"),
         ("raise SystemExit(0)", "own.py:1: SystemExit"),
         ("import yafsdp\n@yafsdp.reward\ndef f(completion): ...", "own.py:2: .* must take"),
+        ("import yafsdp\n@yafsdp.reward\ndef f(completion, prompt, row): ...", "in this order"),
+        ("import yafsdp\n@yafsdp.objective\nclass A: ...", "own.py:2: name the objective"),
         ("import yafsdp\n@yafsdp.reward\nasync def f(a, b, c): ...", "not async"),
         ("import yafsdp\nyafsdp.reward(lambda a, b, c: 1)", "a function with a name"),
         ("import yafsdp\n@yafsdp.reward\ndef letters(a, b, c): ...", "defined in .*support.py too"),

@@ -117,6 +117,12 @@ def test_the_tiny_model_learns_a_toy_reward_and_eval_agrees(ranks, tmp_path, cap
     assert len((tmp_path / "answers").read_text().splitlines()) == 6
     with pytest.raises(UsageError, match=r"optim.lr: `yafsdp eval` does not read this key"):
         evaluation.recipe_for(recipe.output_dir, None, ["optim.lr=1"])
+    with pytest.raises(UsageError, match=r"data.path: .* scores the prompts of data.eval_path"):
+        evaluation.recipe_for(recipe.output_dir, None, ["data={path: a, eval_path: b}"])
+    for key in ("train.seed=1", "data.eval_fraction=0.5", "grpo.max_new_tokens=4"):
+        loaded = evaluation.recipe_for(recipe.output_dir, None, [key])
+        evaluation.prepare_task(evaluation.Request(recipe.output_dir), loaded, tmp_path / "cache")
+        assert ("may have trained on these" in capsys.readouterr().err) != key.startswith("grpo")
 
 
 def test_a_plugins_objective_trains_and_its_run_opens_without_it(ranks, tmp_path, monkeypatch):
@@ -133,6 +139,8 @@ def test_a_plugins_objective_trains_and_its_run_opens_without_it(ranks, tmp_path
     first, second = saved(usual), saved(own)
     for name in (name for name in first if name.endswith("exp_avg")):
         torch.testing.assert_close(first[name], -second[name])
+    meta = checkpoint.peek(f"{own.output_dir}/checkpoints").meta
+    assert meta["code"]["the objective contrary"].startswith("test_runs.py with SHA-256")
     monkeypatch.delitem(plugins.OBJECTIVES, "contrary")
     assert stored_recipe(own.to_yaml()).objective == "contrary"
     with pytest.raises(UsageError, match="give its file with --plugin"):
