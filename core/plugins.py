@@ -80,7 +80,7 @@ def _claim(kind: str, name: str) -> None:
 def origin(kind: str, name: str) -> str | None:
     """Tells one version of a user's reward or objective from another. A built-in one has none."""
     file = _defined_in.get((kind, name))
-    return file and f"{file.name} with SHA-256 {_digests.get(file)}"
+    return f"{file.name} with SHA-256 {_digests.get(file)}" if file else None
 
 
 def loaded_files() -> list[str]:
