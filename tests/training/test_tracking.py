@@ -12,7 +12,7 @@ import pytest
 from tests.launch.processes import wait_for
 from tests.ports import free_port
 from yafsdp.training import tracking
-from yafsdp.training.metrics import MetricsFile
+from yafsdp.training.metrics import METRICS_FILE, MetricsFile, RowFollower
 from yafsdp.training.tracking import Tracker, local_uri
 
 
@@ -93,14 +93,14 @@ def test_a_resumed_run_is_one_run_with_each_step_once(tmp_path, warnings):
 
 def test_rows_that_a_resume_rewrites_while_they_are_sent_are_read_again(tmp_path):
     log(tmp_path, 0, [1.0, 2.0, 3.0])
-    tracker = Tracker(tmp_path, local_uri(tmp_path), "yafsdp", {})
-    rows = tracker._new_rows()
+    follower = RowFollower(tmp_path / METRICS_FILE)
+    rows = follower.new_rows()
     losses = [next(rows)["loss"]]
     log(tmp_path, 2, [0.5, 4.0])
-    losses += [row["loss"] for row in (*rows, *tracker._new_rows())]
+    losses += [row["loss"] for row in (*rows, *follower.new_rows())]
     assert losses == [1.0, 2.0, 3.0, 1.0, 2.0, 0.5, 4.0]
     log(tmp_path, 4, [5.0])
-    assert [row["loss"] for row in (*tracker._new_rows(), *tracker._new_rows())] == [5.0]
+    assert [row["loss"] for row in (*follower.new_rows(), *follower.new_rows())] == [5.0]
 
 
 @contextlib.contextmanager
