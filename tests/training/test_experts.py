@@ -14,7 +14,6 @@ from tests.training.test_objectives import ROWS, _first_gradients
 from yafsdp import data, models
 from yafsdp.checkpoint.hf.exporter import export
 from yafsdp.launch.recipe import specs
-from yafsdp.launch.run import sampler
 from yafsdp.launch.run.base_weights import base_weights
 from yafsdp.launch.run.job import prepare_job
 from yafsdp.launch.run.trained import Trained
@@ -207,7 +206,7 @@ def test_adapted_experts_resume_and_reach_every_reader(ranks, tmp_path, objectiv
     )
     torch.testing.assert_close(logits_alone(merged, inputs), expected, **CLOSE)
     for path in (recipe.output_dir, tmp_path / "adapter"):  # This is how `generate` loads them.
-        model = sampler._load(Trained.open(str(path)), CPU)
+        model = Trained.open(str(path)).load(CPU)
         torch.testing.assert_close(model(*inputs), expected, **CLOSE)
 
     spec = specs.model_spec(

@@ -25,7 +25,7 @@ from yafsdp.checkpoint.hf.safetensors_files import read_header
 from yafsdp.errors import UsageError
 from yafsdp.kernels import nf4
 from yafsdp.launch.recipe.loading import load_recipe
-from yafsdp.launch.run import build, plans, sampler
+from yafsdp.launch.run import build, plans
 from yafsdp.launch.run.job import prepare_job
 from yafsdp.launch.run.start import start_warnings
 from yafsdp.launch.run.trained import Trained
@@ -183,7 +183,7 @@ def test_exports_and_generation_are_the_trained_model(ranks, tmp_path, family, t
         assert loss == pytest.approx(column(recipe, "eval_loss")[-1], rel=1e-5)
 
     tokens = torch.arange(9)
-    ours = sampler._load(Trained.open(recipe.output_dir), CPU)
+    ours = Trained.open(recipe.output_dir).load(CPU)
     logits = ours(tokens, tokens, torch.tensor([0, 9], dtype=torch.int32), 9)
     torch.testing.assert_close(logits, adapted(tokens[None]).logits[0])
 

@@ -18,7 +18,7 @@ from tests.training.test_objectives import END, recipe_for
 from yafsdp import checkpoint, data, models, planning
 from yafsdp.errors import UsageError
 from yafsdp.launch.recipe import specs
-from yafsdp.launch.run import base_weights, plans, sampler
+from yafsdp.launch.run import base_weights, plans
 from yafsdp.launch.run.identity import weights_changes, weights_identity
 from yafsdp.launch.run.job import prepare_job
 from yafsdp.launch.run.start import fill_fresh, start_warnings, write_model_files
@@ -259,7 +259,7 @@ def test_new_tokens_start_as_the_mean_of_the_old(ranks, tmp_path, family, entrie
 
 
 def logits_of(path, ids):
-    model = sampler._load(Trained.open(str(path)), CPU)
+    model = Trained.open(str(path)).load(CPU)
     bounds = torch.tensor([0, len(ids)], dtype=torch.int32)
     return model(ids, torch.arange(len(ids)), bounds, len(ids))
 
