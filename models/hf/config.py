@@ -77,8 +77,9 @@ def _without_private(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_bidirectional(text: Any) -> bool:
-    # Encoders that double as decoders also have a masked-LM head.
-    return not text.is_decoder and type(text) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    # Encoders that double as decoders also have a masked-LM head, all but one.
+    masked = type(text) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    return not text.is_decoder and (masked or text.model_type == "bert-generation")
 
 
 def _one_line(error: Exception) -> str:

@@ -78,6 +78,7 @@ def test_what_our_llama_lacks_goes_to_transformers(changes):
         (lambda: models.from_hf_config({"model_type": "mine"}), "never run"),
         (lambda: models.from_hf_config({"model_type": "vit"}), "not a causal"),
         (lambda: models.from_hf_config({"model_type": "bert"}), "is_decoder"),
+        (lambda: models.from_hf_config({"model_type": "bert-generation"}), "is_decoder"),
         (lambda: models.from_hf_config(config("qwen2", hidden_size="x")), "hidden_size"),
         (lambda: models.from_hf_config(config("olmo2", hidden_size="x")), "hidden_size"),
         (lambda: models.from_hf_config(config("opt", layerdrop=0.1)), "layerdrop"),
