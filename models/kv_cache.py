@@ -6,6 +6,7 @@ column and reads a plain slice, and a sliding window is a slice too. A mask hide
 a short prompt. The live sequences always have the first rows.
 """
 
+import math
 from collections.abc import Collection, Sequence
 
 import torch
@@ -16,6 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 _FIRST_ROOM = 256  # Columns for answers at first. They double as they fill.
 # cuDNN is left out, as it would make a plan for each new length.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_MASK_ALIGNMENT = 16  # columns
 
 
 class KVCache:
@@ -33,7 +35,7 @@ class KVCache:
         # In a prefill: which token goes to which row and column.
         self._places: tuple[Tensor, Tensor, Tensor] | None = None
         self._positions: Tensor | None = None
-        self._mask: Tensor | None = None
+        self._masks: dict[int, Tensor] = {}  # By first column, which differs with a layer's window.
 
     @property
     def is_prefilling(self) -> bool:
@@ -54,7 +56,7 @@ class KVCache:
         """The next forward has one more token of each row. Returns their positions."""
         self._positions = self._end - torch.tensor(self._starts, device=self._device)
         self._end += 1
-        self._layer, self._places, self._mask = 0, None, None
+        self._layer, self._places, self._masks = 0, None, {}
         return self._positions
 
     def remove(self, rows: Collection[int]) -> list[int]:
@@ -91,7 +93,7 @@ class KVCache:
         first = max(min(self._starts), self._end - (window or self._end))
         keys, values = self._next_layer(k)[:, : len(k), :, first : self._end]
         keys[:, :, -1], values[:, :, -1] = k, v
-        mask = self._padding(q.dtype)[..., first:] if max(self._starts) > first else None
+        mask = self._padding(first, q.dtype) if max(self._starts) > first else None
         # The query heads of a key head stand where a sequence's tokens usually do.
         q = q.unflatten(1, (k.shape[1], -1))
         if softcap:
@@ -101,14 +103,19 @@ class KVCache:
         with sdpa_kernel(_KERNELS):
             return F.scaled_dot_product_attention(q, keys, values, mask, scale=scale).flatten(1, 2)
 
-    def _padding(self, dtype: torch.dtype) -> Tensor:
-        """[rows, 1, 1, columns]: minus infinity before each row's prompt, and else 0."""
-        if self._mask is None:
+    def _padding(self, first: int, dtype: torch.dtype) -> Tensor:
+        """[rows, 1, 1, columns from `first`]: minus infinity before a row's prompt, and else 0."""
+        if first not in self._masks:
             assert self._positions is not None
-            distances = torch.arange(self._end - 1, -1, -1, device=self._device)
+            # CUDA's memory-efficient kernel needs each row to start at an aligned address. torch
+            # copies a mask whose strides are unaligned, but not one whose first element is.
+            columns = self._end - first
+            width = math.ceil(columns / _MASK_ALIGNMENT) * _MASK_ALIGNMENT
+            distances = torch.arange(columns - 1, columns - 1 - width, -1, device=self._device)
             before = distances > self._positions[:, None]
-            self._mask = torch.where(before, -torch.inf, 0).to(dtype)[:, None, None]
-        return self._mask
+            mask = torch.where(before, -torch.inf, 0).to(dtype)
+            self._masks[first] = mask[:, None, None, :columns]
+        return self._masks[first]
 
     def _next_layer(self, k: Tensor) -> Tensor:
         """The storage of the layer that calls, with room up to the current column."""

@@ -11,16 +11,19 @@ _NEVER = -1e9
 
 class Softmax(NamedTuple):
     temperature: float = 1.0
-    excluded: Tensor | None = None  # bool [V]: the ids that have no probability
+    # bool [V]: the ids that have no probability. Some heads give no logits to the last of them.
+    excluded: Tensor | None = None
 
     def logits(self, logits: Tensor) -> Tensor:
         """From the model's logits [..., V] to this distribution's, in fp32."""
         logits = logits.float() if self.temperature == 1 else logits.float() / self.temperature
-        return logits if self.excluded is None else logits.masked_fill(self.excluded, _NEVER)
+        if self.excluded is None:
+            return logits
+        return logits.masked_fill(self.excluded[: logits.shape[-1]], _NEVER)
 
     def loss_options(
         self,
-        hidden: Tensor,
+        weight: Tensor,
         bias: Tensor | None = None,
         scale: float = 1.0,
         softcap: float | None = None,
@@ -30,8 +33,8 @@ class Softmax(NamedTuple):
         A cap would lift the excluded logits again, so the two do not go together.
         """
         if self.excluded is not None:
-            bias = hidden.new_zeros(len(self.excluded)) if bias is None else bias
-            bias = bias.masked_fill(self.excluded, _NEVER)
+            bias = weight.new_zeros(len(weight)) if bias is None else bias
+            bias = bias.masked_fill(self.excluded[: len(weight)], _NEVER)
         # cap * tanh(x / cap) / t is the same function of x / t with the cap cap / t.
         cap = softcap and softcap / self.temperature
         return {"bias": bias, "scale": scale / self.temperature, "softcap": cap}

@@ -3,8 +3,8 @@
 Note [Whole model]
 Each flat is gathered once. One that shares its slot is copied out, and the copies go when the
 context ends, so their memory serves the activations of the next step. Meanwhile a call passes the
-engine by and issues no collective, so the ranks need not make the same calls. Nothing notices a
-write to these weights, and it is lost.
+engine by and issues no collective, so the ranks need not make the same calls. A write to these
+weights cannot reach the shards, so it raises when the context ends.
 """
 
 import collections
@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from yafsdp.engine import compat
 from yafsdp.engine.nested import cast_floats
 from yafsdp.engine.runtime import engine_of
 from yafsdp.engine.unit import Unit, unit_of
@@ -54,14 +55,20 @@ def whole_model(model: nn.Module, fits: Callable[[int], bool]) -> Iterator[bool]
     buffers.set_context("holds the whole model")
     with contextlib.ExitStack() as stack:
         stack.callback(buffers.drop)
+        held = []
         with torch.no_grad():
             for number, flat in enumerate(flats):
                 schedule.require([number])
                 schedule.prefetch(range(len(flats))[number + 1 : number + 2], [number])
                 slot = buffers.gatherer.unsharded[number]
-                flat.to_unsharded(slot.copies() if copied[number] else slot.aliases())
+                weights = slot.copies() if copied[number] else slot.aliases()
+                flat.to_unsharded(weights)
                 stack.callback(flat.to_sharded)
+                held += [(flat, at, w, compat.version(w)) for at, w in enumerate(weights)]
         for unit in buffers.units:
             unit.bypass = _Bypass()
             stack.callback(setattr, unit, "bypass", None)
         yield True
+        for flat, index, weight, version in held:
+            if compat.version(weight) != version:
+                flat.refuse_write(index)

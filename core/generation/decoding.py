@@ -87,7 +87,7 @@ class Decoder:
             if cache is None:
                 live = [index for index in live if not answers[index].done]
                 texts = [[*queries[index].prompt, *answers[index].tokens] for index in live]
-                logits = last_logits(self.model, texts, self.device)
+                logits = yield from self._prefill(list(map(Query, texts, live)), None)
             else:
                 live = [live[row] for row in cache.remove(ended)]
                 logits = self._step([answers[index].tokens[-1] for index in live], cache)

@@ -136,6 +136,9 @@ class TransformersLM(CausalLM):
             hf_config.remove_dropout(parsed)
         if getattr(text, "is_causal", None) is False:  # Tokens would see their own targets.
             text.is_causal = parsed.is_causal = True
+        # Against overflow in fp16, RWKV would divide its weights in place for each evaluation.
+        if getattr(text, "rescale_every", 0):
+            text.rescale_every = 0
         self._parsed = parsed
         self._max_positions = hf_config.max_positions(parsed)
         self.packed = pack and parsed.model_type in PACKED_MODEL_TYPES
@@ -207,7 +210,9 @@ class TransformersLM(CausalLM):
                 f"{self._max_positions} positions; lower the sequence length"
             )
         split = self._split_for(last_only and targets is None, prefixes, max_seqlen)
-        self._rope.row = positions, cu_seqlens, split
+        # Texts that may have a cache all get the same frequencies, so one call makes their tables.
+        bounds = cu_seqlens if cache is None else cu_seqlens[:: len(cu_seqlens) - 1]
+        self._rope.row = positions, bounds, split
         training, real = targets is not None, None
         if self.packed:
             packing = Packing(len(tokens), cu_seqlens, max_seqlen, self._attention, split, cache)
@@ -237,7 +242,7 @@ class TransformersLM(CausalLM):
             logits, reason = logits.logits(logits.hidden), "it caps those of ids with no token"
         if isinstance(logits, Projection):
             hidden = by_token(logits.hidden)
-            options = softmax.loss_options(hidden, logits.bias, logits.scale, logits.softcap)
+            options = softmax.loss_options(logits.weight, logits.bias, logits.scale, logits.softcap)
             losses = self.ops.linear_cross_entropy(hidden, logits.weight, own_targets, **options)
         else:
             if self._chunks:

@@ -50,7 +50,7 @@ class Head(nn.Module):
     def forward(self, x: Tensor, targets: Tensor | None, softmax: Softmax = PLAIN) -> Tensor:
         if targets is None:
             return self.ops.linear(self.norm(x), self.weight)
-        options = softmax.loss_options(x)
+        options = softmax.loss_options(self.weight)
         return self.ops.linear_cross_entropy(self.norm(x), self.weight, targets, **options)
 
 
