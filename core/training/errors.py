@@ -13,3 +13,7 @@ class DivergenceError(TrainingError):
 
 class RewardError(TrainingError):
     """A reward raised, or gave no finite number."""
+
+
+class ObjectiveError(TrainingError):
+    """A method of a user's objective returned what the loop cannot use."""

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from yafsdp.data import Batch, Step
 from yafsdp.data.layouts import DataLayout
+from yafsdp.training.errors import ObjectiveError
 from yafsdp.training.protocols import LanguageModel
 
 EXPERT_LOAD = "expert_load"
@@ -24,6 +25,11 @@ def token_losses(model: LanguageModel, batch: Batch, **options: Any) -> Tensor:
     """fp32 [T]: the negative log-likelihood of each target, and 0 where there is none."""
     inputs = batch.tokens, batch.positions, batch.cu_seqlens, batch.max_seqlen, batch.targets
     return model(*inputs, **options)
+
+
+def _are_sums(sums: Any) -> bool:
+    named = isinstance(sums, dict) and {"loss", "count"} <= sums.keys()
+    return named and all(isinstance(each, Tensor) and each.ndim == 0 for each in sums.values())
 
 
 class Objective(abc.ABC):
@@ -56,6 +62,11 @@ class Objective(abc.ABC):
         A mixture of experts also gives `EXPERT_LOAD`: this rank's counts, [layers, experts].
         """
         sums, extra = self.sums(model, batch), None
+        if not _are_sums(sums):
+            raise ObjectiveError(
+                f"{type(self).__name__}.sums must return a dict of 0-d tensors that has `loss` and "
+                f"`count`, not {sums!r:.200}"
+            )
         if (routing := model.pop_routing()) is not None:
             bounds = batch.sample_bounds
             if bounds is None:

@@ -74,7 +74,7 @@ def test_a_resumed_run_is_one_run_with_each_step_once(tmp_path, warnings):
     second = Tracker(folder, uri, "yafsdp", {"train.steps": 702})
     assert second.delivered
     second.start()
-    wait_for(lambda: second._last_row and second._last_row[1]["step"] == 700, "the last row")
+    wait_for(lambda: (last := second._rows._last_row) and last[1]["step"] == 700, "the last row")
     log(folder, 697, [698.0001, 699.0, 0.25, 701.0, math.inf], time=2)  # step 700 has another loss
     second.close("FINISHED")
 

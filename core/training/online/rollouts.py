@@ -15,6 +15,7 @@ from yafsdp.data import Step
 from yafsdp.data.samples import Prompt
 from yafsdp.generation.decoding import Sampling
 from yafsdp.parallel.dims import ParallelDims
+from yafsdp.training.errors import ObjectiveError
 from yafsdp.training.objectives.grpo import GroupRelative
 from yafsdp.training.online.batches import Episode, micro_batches
 from yafsdp.training.online.judging import Group, Judge
@@ -73,7 +74,7 @@ class Rollouts:
         self, groups: Sequence[Group], rewards: np.ndarray, equal: np.ndarray
     ) -> list[Episode]:
         """Those that the step trains on. See Note [Equal groups]."""
-        advantages = self.objective.advantages(torch.from_numpy(rewards)).tolist()
+        advantages = self._advantages(rewards)
         by_group = [
             [
                 Episode(group.prompt.tokens, answer, advantage)
@@ -88,6 +89,16 @@ class Rollouts:
         kept = list(itertools.chain(*itertools.compress(by_group, ~equal)))
         share = _targets(kept) / max(1, _targets(counted))
         return [episode._replace(advantage=share * episode.advantage) for episode in kept]
+
+    def _advantages(self, rewards: np.ndarray) -> list[list[float]]:
+        found = self.objective.advantages(torch.tensor(rewards))  # A copy, which it may write to.
+        shaped = isinstance(found, torch.Tensor) and found.shape == rewards.shape
+        if not (shaped and found.isfinite().all()):
+            raise ObjectiveError(
+                f"{type(self.objective).__name__}.advantages must return a finite tensor of the "
+                f"rewards' shape {list(rewards.shape)}, not {found!r:.200}"
+            )
+        return found.tolist()
 
     def _extremes(self, group: Group) -> list[dict[str, Any]]:
         worst, *_, best = sorted(group.answers, key=lambda answer: answer.reward)

@@ -26,6 +26,24 @@ class Contrary:
         return -super().advantages(rewards)
 
 
+@yafsdp.objective(like="grpo")
+class Unguarded:
+    def advantages(self, rewards):
+        return (rewards - rewards[:, :1]) / (rewards - rewards[:, :1]).std(1, keepdim=True)
+
+
+@yafsdp.objective(like="grpo")
+class Flat:
+    def advantages(self, rewards):
+        return rewards.flatten()
+
+
+@yafsdp.objective(like="grpo")
+class Uncounted:
+    def sums(self, model, batch):
+        return {"loss": super().sums(model, batch)["loss"]}
+
+
 def _know_plugins(run):
     """A rank imports this file to find this function, and so learns its rewards and objective."""
 
@@ -157,6 +175,19 @@ def test_a_reward_that_fails_ends_the_run_on_all_ranks(ranks, tmp_path, first_id
     message, _ = train(ranks, 2, recipe)
     assert re.search(f"prompts.jsonl, line 8: the reward fragile .*{cause}", message)
     assert 0 < checkpoint.peek(f"{recipe.output_dir}/checkpoints").step == len(metrics(recipe)) < 12
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("unguarded", r"Unguarded.advantages must return a finite .*nan"),
+        ("flat", r"Flat.advantages .* shape \[3, 4\]"),
+        ("uncounted", "Uncounted.sums must return .* `count`"),
+    ],
+)
+def test_an_objective_that_returns_something_else_is_named(ranks, tmp_path, name, message):
+    recipe = grpo_recipe(tmp_path, f"objective={name}", "grpo.rewards=constant")
+    assert re.search(message, train(ranks, 1, recipe)[0], re.DOTALL)
 
 
 PLUGIN = """
