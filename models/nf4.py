@@ -53,9 +53,6 @@ def quantize_layers(model: nn.Module, blocks: Sequence[nn.Module]) -> None:
     # `models/moe/` gives a `grouping` to the modules of experts that it runs.
     if any(hasattr(module, "grouping") for module in model.modules()):
         raise ModelError("nf4 quantises linear layers, and this model's weights are in experts")
-    # RWKV divides its weights in place for evaluation, and would only reach a decoded copy.
-    if any(hasattr(module, "layers_are_rescaled") for module in model.modules()):
-        raise ModelError("weights in nf4 cannot be written to, and this model rescales its own")
     if share < 0.5:
         raise ModelError(
             f"nf4 quantises linear layers, which hold only {share:.0%} of this model's blocks"

@@ -81,6 +81,7 @@ def on_torchao(model):
         pytest.param("dpo", 4, "llama", [SPLIT_ROWS], marks=slow),
         pytest.param("sft", 2, "gpt2", ["train.recompute_layers=1"], marks=slow),
         pytest.param("dpo", 2, "phi3", ["sharding.mode=zero2"], marks=slow),
+        pytest.param("sft", 2, "rwkv", [], marks=slow),
     ],
 )
 def test_a_run_equals_peft_on_torchao(ranks, tmp_path, objective, size, family, overrides):
@@ -258,11 +259,6 @@ def test_a_model_that_reads_a_layers_weight_gets_the_decoded_one():
         pytest.param(
             "model={name: qwen3-30b-a3b, config: {num_hidden_layers: 1}}",
             "lora.base_precision: .* experts",
-            marks=slow,
-        ),
-        pytest.param(
-            "model={name: null, config: {model_type: rwkv, num_hidden_layers: 2}}",
-            "lora.base_precision: .* rescales its own",
             marks=slow,
         ),
     ],
