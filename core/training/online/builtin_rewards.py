@@ -25,6 +25,8 @@ _TEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?[\d.,]+)\}\{([\d.,]+)\}")
 # With one of these, the digits in a row's answer are not its value. Ledgers write -7 as (7) or 7-.
 _FORMULA = re.compile(r"[\^√π]|\\(?:[dt]?frac|sqrt|pi|log)|\D/\d|\d-\s*$|^\s*\([$\d.,]+\)\s*$")
 _MARK = "####"  # In GSM8K this comes before the final number.
+# Markdown's `#### Step 3` or `#### 1. Add`, with text below it.
+_HEADING = re.compile(rf"^{_MARK}(?= [* ]*(?:\d+\. [* ]*)?[^\W\d].*\n\s*\S)", re.MULTILINE)
 
 
 def _without_tex(text: str) -> str:
@@ -93,7 +95,7 @@ def exact_match(prompt: str, completion: str, row: dict[str, Any]) -> float:
 
 def final_number(prompt: str, completion: str, row: dict[str, Any]) -> float:
     """Whether the first number after the last `####`, or else the last number, is the row's."""
-    _, marked, final = completion.rpartition(_MARK)
+    _, marked, final = _HEADING.sub("", completion).rpartition(_MARK)
     matches = list(_NUMBER.finditer(_without_tex(final)))
     return bool(matches) and _value(matches[0 if marked else -1]) in _numbers(row)
 
