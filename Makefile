@@ -18,10 +18,11 @@ demo: .venv/.runtime
 	$(BIN)/yafsdp train demo
 
 test: .venv/.dev
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not alone"
 
 test-slow: .venv/.dev build/torchtitan/.installed
-	$(PYTEST) -m slow
+	$(PYTEST) -m "slow and not alone"
+	$(BIN)/pytest -m alone
 
 # Compiles the kernels with the Triton that GPU users get. It lies beside the one in .venv.
 test-cuda-triton: WITH_IT := PYTHONPATH=$(CURDIR)/build/triton-$(CUDA_TRITON)

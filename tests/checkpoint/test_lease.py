@@ -38,6 +38,7 @@ def held(place):
             holder.kill()
 
 
+@pytest.mark.alone
 def test_a_lost_holders_lock_expires_and_it_ends_if_it_wakes(place, monkeypatch, caplog):
     with held(place) as holder:
         with pytest.raises(CheckpointError, match=f"process {holder.pid} on"), lock_run(place, 0):
@@ -60,6 +61,7 @@ def test_a_lock_is_free_at_once_after_its_holder_ends_or_dies_here(place, caplog
         assert not caplog.text
 
 
+@pytest.mark.alone
 def test_a_rank_keeps_the_lock_of_its_stopped_launcher(tmp_path, monkeypatch):
     monkeypatch.setattr(lock_files.FolderLock, "renewal_s", 0.05)
     with held(tmp_path) as launcher, lock.keep_lock_alive(tmp_path):

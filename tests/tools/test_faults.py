@@ -72,6 +72,7 @@ def test_a_resume_from_before_a_complete_save_is_noticed():
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_a_job_of_three_nodes_outlives_one_fault_of_each_kind(tmp_path):
     output, kinds = tmp_path / "results.json", cluster_faults.KINDS
     arguments = ["--nodes=3", f"--trials={len(kinds)}", f"--folder={tmp_path}", f"--json={output}"]

@@ -50,6 +50,7 @@ def _train_with_a_slow_rank(job, place):
 
 
 # The peers wait in the engine for a slow forward. A slow update is followed by the vote to stop.
+@pytest.mark.alone
 @pytest.mark.parametrize("place", ["forward", pytest.param("update", marks=pytest.mark.slow)])
 def test_a_slowed_rank_is_named_with_its_machine(ranks, tmp_path, place):
     recipe = small_recipe(tmp_path, "train.steps=8", "train.log_every=2", "checkpoint.every=3")

@@ -95,6 +95,7 @@ def test_a_save_gets_the_whole_timeout():
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 @pytest.mark.parametrize(
     ("fault", "rank", "message"),
     [
