@@ -5,7 +5,7 @@ python tools/grpo_bench.py step RECIPE [KEY=VALUE ...] [--nproc 2] [--steps 10] 
 """
 
 import argparse
-import functools
+import dataclasses
 import itertools
 import json
 import os
@@ -28,9 +28,6 @@ import yafsdp
 from tools.benchmark.trl_grpo import train_with_trl
 from yafsdp.errors import UsageError
 from yafsdp.generation.decoding import Answer, Query, Sampling, last_logits
-from yafsdp.generation.sampling import Sampler
-from yafsdp.generation.vocabulary import Vocabulary
-from yafsdp.launch.process.hardware import free_bytes
 from yafsdp.launch.process.launcher import launch
 from yafsdp.launch.process.ranks import run_rank, under_launcher
 from yafsdp.launch.recipe.loading import load_recipe
@@ -40,7 +37,7 @@ from yafsdp.launch.run.train import Run
 from yafsdp.launch.run.trained import Trained
 from yafsdp.training.passes import accumulate_gradients
 
-_PROMPT_TOKENS, _TIMED_TOKENS = 16, 16
+_TIMED_TOKENS = 16
 
 
 @yafsdp.reward
@@ -61,12 +58,8 @@ def now(device: torch.device) -> float:
 def time_tokens(options: argparse.Namespace) -> dict[str, Any]:
     """Median times around each length. The rounds interleave the lengths."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    trained = Trained.open(options.model)
-    model, vocabulary = trained.load(device), Vocabulary(trained.tokenizer.backend, ())
-    parts = trained.spec.vocab_size, device, build.native_dtype(device)
-    sampler = Sampler(
-        model, vocabulary, *parts, functools.partial(free_bytes, device), options.batch
-    )
+    endless = dataclasses.replace(Trained.open(options.model), stop_ids=set())
+    sampler = dataclasses.replace(endless.sampler(device), batch_size=options.batch)
 
     def cached(length: int) -> list[float]:
         ends: list[float] = []
@@ -82,7 +75,7 @@ def time_tokens(options: argparse.Namespace) -> dict[str, Any]:
     @torch.no_grad()
     def uncached(length: int) -> list[float]:
         start = now(device)
-        last_logits(model, [[1] * length] * options.batch, device)
+        last_logits(sampler.model, [[1] * length] * options.batch, device)
         return [now(device) - start]
 
     times: dict[str, list[float]] = {}

@@ -1,6 +1,7 @@
 """Reads one source's samples from its token files, on either side of `data.eval_fraction`."""
 
 import bisect
+import contextlib
 import functools
 import itertools
 import json
@@ -61,27 +62,28 @@ class Shard:
 
     def __init__(self, prefix: str, tokens: int, packed: bool) -> None:
         self._prefix = prefix
-        # These files were checked at the start, and a restart may find or make them again.
-        try:
+        with self._opening():
             self.file = TokenFile(prefix)
             if not packed:
                 self.mask = open_array(f"{prefix}.mask").view("?")
                 self.targets = open_array(f"{prefix}.counts").view("<i4")
-        except (DataError, OSError) as error:
-            raise JobError(f"{prefix} changed while the run was reading it: {error}") from None
         if len(self.file.tokens) != tokens:
             raise JobError(f"{self.file.bin} was replaced while the run was reading it")
 
+    @contextlib.contextmanager
+    def _opening(self) -> Iterator[None]:
+        """These files were checked at the start, and a restart may find or make them again."""
+        try:
+            yield
+        except (DataError, OSError) as error:
+            message = f"{self._prefix} changed while the run was reading it: {error}"
+            raise JobError(message) from None
+
     @functools.cached_property
     def _rows(self) -> tuple[FileArray, FileArray]:
-        try:
-            return open_array(f"{self._prefix}.rows"), open_array(f"{self._prefix}.ends").view(
-                "<i8"
-            )
-        except OSError as error:
-            raise JobError(
-                f"{self._prefix} changed while the run was reading it: {error}"
-            ) from None
+        with self._opening():
+            records, ends = open_array(f"{self._prefix}.rows"), open_array(f"{self._prefix}.ends")
+            return records, ends.view("<i8")
 
     def prompt(self, row: int) -> Prompt:
         """Reads what `prompts.py` wrote."""

@@ -51,6 +51,11 @@ class SlotPlan:
     nbytes: tuple[int, ...]  # for each slot
     depth: int  # units gathered ahead of the running one
 
+    def sharing(self) -> list[bool]:
+        """For each flat, whether another one has the same slot."""
+        users = Counter(self.slot_of)
+        return [users[slot] > 1 for slot in self.slot_of]
+
 
 def plan_slots(
     units: Sequence[UnitShape], flat_bytes: Sequence[int], budget: int = 0, depth: int = 1

@@ -7,7 +7,6 @@ engine by and issues no collective, so the ranks need not make the same calls. A
 weights cannot reach the shards, so it raises when the context ends.
 """
 
-import collections
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -46,9 +45,8 @@ def whole_model(model: nn.Module, fits: Callable[[int], bool]) -> Iterator[bool]
         return
     buffers = engine_of(root).prepared_buffers()
     schedule, flats = buffers.schedule, buffers.flats
-    slot_of = schedule.slots.slot_of
-    users = collections.Counter(slot_of)
-    copied = [users[slot] > 1 or bool(f.fp8_groups) for f, slot in zip(flats, slot_of, strict=True)]
+    sharing = schedule.slots.sharing()
+    copied = [shares or bool(flat.fp8_groups) for flat, shares in zip(flats, sharing, strict=True)]
     if not fits(sum(flat.slot_bytes for flat, copy in zip(flats, copied, strict=True) if copy)):
         yield False
         return

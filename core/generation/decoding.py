@@ -75,9 +75,10 @@ class Decoder:
             cache = KVCache(lengths, sampling.max_new_tokens - 1, self.device)
         logits = yield from self._prefill(queries, cache)
         live = list(range(len(queries)))  # The sequence of each row.
+        greedy = sampling.temperature < _COLDEST
+        softmax = Softmax(1 if greedy else sampling.temperature, self.excluded)
         while True:
-            greedy = sampling.temperature < _COLDEST
-            logits = Softmax(1 if greedy else sampling.temperature, self.excluded).logits(logits)
+            logits = softmax.logits(logits)
             own = [generators[index] for index in live]
             draws = likeliest(logits) if greedy else draw(logits, own, sampling.top_p)
             ended = self._extend([answers[index] for index in live], draws)

@@ -1,7 +1,7 @@
 """The memory and time of a rollout, in which every answer is taken to reach its limit."""
 
-import collections
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -55,8 +55,7 @@ class SamplingCosts:
         setting, rollout = self._setting, self._rollout
         batch = min(self._answers, rollout.batch_size)
         cache = batch * setting.seq_len * self._token_bytes
-        users = collections.Counter(slots := self._model.slots.slot_of)
-        weights = sum(n for n, slot in zip(self._flat_bytes, slots, strict=True) if users[slot] > 1)
+        weights = sum(itertools.compress(self._flat_bytes, self._model.slots.sharing()))
         fits = not weights or weights + cache <= USABLE_SHARE * free_bytes
         gathered = fits if rollout.keep_gathered == "auto" else rollout.keep_gathered
         prefill = min(self._prefill_tokens(batch), max(PREFILL_TOKENS, self._prompt))

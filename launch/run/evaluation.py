@@ -28,13 +28,15 @@ from yafsdp.run_files import writing
 from yafsdp.training.online.judging import Group
 
 _READ_KEYS = (
-    *("data.", "train.seed", "grpo.rewards", "grpo.reward_weights", "grpo.pattern"),
-    *(
-        "grpo.system_prompt",
-        "grpo.max_new_tokens",
-        "grpo.sampling_batch_size",
-        "grpo.keep_gathered",
-    ),
+    "data.",
+    "train.seed",
+    "grpo.rewards",
+    "grpo.reward_weights",
+    "grpo.pattern",
+    "grpo.system_prompt",
+    "grpo.max_new_tokens",
+    "grpo.sampling_batch_size",
+    "grpo.keep_gathered",
 )
 
 

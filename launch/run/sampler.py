@@ -1,7 +1,6 @@
 """The work of `yafsdp generate`, in one process or, as the launcher's module, in each rank."""
 
 import dataclasses
-import functools
 import json
 import sys
 from collections.abc import Collection, Sequence
@@ -12,11 +11,7 @@ import torch.distributed as dist
 from yafsdp.data import Tokenizer
 from yafsdp.errors import UsageError
 from yafsdp.generation.decoding import Answer, Query, Sampling
-from yafsdp.generation.sampling import Sampler
-from yafsdp.generation.vocabulary import Vocabulary
-from yafsdp.launch.process.hardware import free_bytes
 from yafsdp.launch.process.ranks import run_rank
-from yafsdp.launch.run import build
 from yafsdp.launch.run.trained import Trained
 
 
@@ -67,14 +62,7 @@ def sample(request: Request, device: torch.device) -> None:
     """Prints each prompt's continuation. Every rank of a process group calls it."""
     trained = Trained.open(request.path)
     prompts, tokenizer = _encode(request, trained), trained.tokenizer
-    sampler = Sampler(
-        trained.load(device),
-        Vocabulary(tokenizer.backend, trained.stop_ids),
-        trained.spec.vocab_size,
-        device,
-        build.native_dtype(device),
-        functools.partial(free_bytes, device),
-    )
+    sampler = trained.sampler(device)
     leads = not dist.is_initialized() or dist.get_rank() == 0
     queries = [Query(prompt, position) for position, prompt in enumerate(prompts) if leads]
     sampling = Sampling(request.max_new_tokens, request.temperature, request.top_p, request.seed)

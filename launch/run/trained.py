@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,10 @@ from yafsdp.checkpoint.hf.model_files import ADAPTER_CONFIG
 from yafsdp.checkpoint.hf.safetensors_files import read_header
 from yafsdp.checkpoint.reader import list_mismatches, load_tensors
 from yafsdp.errors import UsageError
+from yafsdp.generation.sampling import Sampler
+from yafsdp.generation.vocabulary import Vocabulary
 from yafsdp.json_files import read_json_object
+from yafsdp.launch.process.hardware import free_bytes
 from yafsdp.launch.recipe.earlier_run import EarlierRun
 from yafsdp.launch.run import build
 from yafsdp.launch.run.base_weights import load_base
@@ -109,6 +113,12 @@ class Trained:
             model.to_empty(device=device).init_buffers()
         self.fill(model)
         return model.eval()
+
+    def sampler(self, device: torch.device) -> Sampler:
+        """It loads the model, and stops where the model's files say."""
+        vocabulary = Vocabulary(self.tokenizer.backend, self.stop_ids)
+        dtype, free = build.native_dtype(device), functools.partial(free_bytes, device)
+        return Sampler(self.load(device), vocabulary, self.spec.vocab_size, device, dtype, free)
 
     def fill(self, model: models.CausalLM) -> None:
         """Loads the weights into a model that was built from `spec` and `lora`, sharded or not."""

@@ -1,16 +1,14 @@
 """Sampling, and training on the samples, in bf16 on each device, against transformers in fp32."""
 
 import random
-from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
+from tests.generation.support import queries_of, sampler_of
 from tests.models.helpers import config, make, stock_twin
-from yafsdp.generation.decoding import Query, Sampling
-from yafsdp.generation.sampling import Sampler
-from yafsdp.generation.vocabulary import Vocabulary
+from yafsdp.generation.decoding import Sampling
 from yafsdp.models.softmax import Softmax
 from yafsdp.training.objective import token_losses
 from yafsdp.training.online.batches import Episode, micro_batches
@@ -39,11 +37,9 @@ def test_log_probabilities_and_gradients_follow_transformers(hf_config, device):
     model, rng, device = make(hf_config), random.Random(0), torch.device(device)
     twin = stock_twin(hf_config, model)
     model.to(device, torch.bfloat16).init_buffers()
-    entries = {str(token): token for token in range(KNOWN)}
-    vocabulary = Vocabulary(mock.Mock(get_vocab=lambda: entries), range(8))
-    sampler = Sampler(model, vocabulary, 96, device, torch.bfloat16, lambda: 2**40)
+    sampler = sampler_of(model, stops=range(8), known=range(KNOWN))
     prompts = [rng.choices(range(8, KNOWN), k=length) for length in (19, 1, 7)]
-    queries = [Query(prompt, at, n) for at, prompt in enumerate(prompts) for n in range(3)]
+    queries = queries_of(prompts, 3)
     answers = sampler.sample(queries, Sampling(20, TEMPERATURE))
     assert len({len(answer.tokens) for answer in answers}) > 3
 

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.flop_counter import FlopCounterMode
 
+from tests.generation.support import queries_of, sampler_of
 from tests.models.helpers import config, make, stock_twin, wrapped
 from tests.training.runs import CPU, small_recipe, start, train
 from tests.training.test_objectives import recipe_for, stock_model
@@ -16,8 +17,6 @@ from yafsdp import checkpoint, data
 from yafsdp.errors import UsageError
 from yafsdp.generation import decoding, drawing
 from yafsdp.generation.decoding import Answer, Query, Sampling
-from yafsdp.generation.sampling import Sampler
-from yafsdp.generation.vocabulary import Vocabulary
 from yafsdp.launch.run.job import prepare_job
 from yafsdp.launch.run.sampler import Request, _Printer, sample
 from yafsdp.models import kv_cache
@@ -25,16 +24,6 @@ from yafsdp.models.hf.wrapper import PACKED_MODEL_TYPES
 from yafsdp.models.softmax import Softmax
 
 PROMPTS = [[5, 6, 7], [9], [70, 80, 90, 11, 12, 13, 14, 15, 16], [40, 41]]
-
-
-def sampler_of(model, ids=96, stops=(), known=None, free=2**40, **options):
-    entries = {str(token): token for token in known or range(ids)}
-    vocabulary = Vocabulary(mock.Mock(get_vocab=lambda: entries), stops)
-    return Sampler(model, vocabulary, ids, CPU, torch.float32, lambda: free, **options)
-
-
-def queries_of(prompts, group=1):
-    return [Query(prompt, at, n) for at, prompt in enumerate(prompts) for n in range(group)]
 
 
 def greedy(model, prompt, count, stops=None, **options):

@@ -7,12 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import yafsdp
-from tests.generation.test_generation import (
-    PROMPTS,
-    assert_transformers_tokens,
-    queries_of,
-    sampler_of,
-)
+from tests.generation.support import queries_of, sampler_of
+from tests.generation.test_generation import PROMPTS, assert_transformers_tokens
 from tests.models.helpers import config, make, row
 from yafsdp.engine.whole_model import whole_model
 from yafsdp.generation import decoding
